@@ -1,0 +1,9 @@
+"""An auto-scheduling search service on Apache TVM.
+
+The public surface is the command line, the HTTP API, the settings and the log format.
+The Python modules are internal.
+"""
+
+from importlib.metadata import version
+
+__version__ = version("tunery")

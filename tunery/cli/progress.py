@@ -1,0 +1,55 @@
+"""Live progress: a bar on a terminal, and a line now and then in a pipe."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from tunery.cli.report import format_speed
+from tunery.jobs import Job
+
+QUIET_SECONDS = 5
+
+
+@contextlib.contextmanager
+def showing_progress(console: Console, job: Job) -> Iterator[Callable[[Job], None]]:
+    if not console.is_terminal:
+        yield _line_printer(console)
+        return
+    columns = SpinnerColumn(), BarColumn(20), TimeElapsedColumn()
+    text = TextColumn("{task.description}", markup=False)
+    # Seldom redrawn, since kernels are being timed on the same cores.
+    with Progress(*columns, text, console=console, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(_status(job), total=1.0)
+        yield lambda job: bar.update(task, completed=_share_done(job), description=_status(job))
+
+
+def _line_printer(console: Console) -> Callable[[Job], None]:
+    shown: tuple[object, ...] = (None, None)
+    shown_at, shown_trials = time.monotonic(), 0
+
+    def show(job: Job) -> None:
+        nonlocal shown, shown_at, shown_trials
+        news = job.best and job.best.trial_id, job.waiting_for
+        due = time.monotonic() - shown_at > QUIET_SECONDS and job.trials_done > shown_trials
+        if (news != shown or due) and not job.state.finished:
+            console.print(f"{job.seconds_used:6.1f} s  {_status(job)}")
+            shown, shown_at, shown_trials = news, time.monotonic(), job.trials_done
+
+    return show
+
+
+def _share_done(job: Job) -> float:
+    by_trials = job.trials_done / job.trials if job.trials else 0
+    by_time = job.seconds_used / job.seconds if job.seconds else 0
+    return min(0.99, max(by_trials, by_time))
+
+
+def _status(job: Job) -> str:
+    if job.waiting_for:
+        return f"waiting for {job.waiting_for}"
+    if job.best is None:
+        return f"{job.trials_done} trials, no result yet" if job.trials_done else "starting"
+    return f"{job.trials_done} trials, best {format_speed(job.best)}"

@@ -1,0 +1,1 @@
+"""The model that ranks candidates. Knows nothing of SQL, HTTP or queues."""

@@ -1,0 +1,202 @@
+"""How a worker takes a job and advances it.
+
+Invariants:
+- A job has at most one live lease, and only its holder can change the job's progress.
+- A slice is committed whole or not at all, so its trials are never lost or counted twice.
+- A finished job never runs again. Cancelling therefore also fences off the lease holder.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, delete, or_, select, update
+from sqlalchemy.orm import Session, sessionmaker
+
+from tunery.db.jobs import UNFINISHED, job_row
+from tunery.db.models import JobRow, RecordRow, TrialRow, now
+from tunery.db.trials import NewTrial, TaskKey
+from tunery.jobs import JobState, RuleReport, Timing, TrialStatus
+
+# Only this many of the oldest jobs take turns, so that a worker can keep all of them warm.
+JOBS_TAKING_TURNS = 16
+
+
+class LeaseLostError(Exception):
+    """The job was cancelled, or another worker took it over."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    job_id: str
+    token: str
+
+
+@dataclass
+class Champion:
+    trial: NewTrial | int  # one of the slice's, or the id of a stored one
+    latency_s: float | None
+    timing: Timing = Timing.MEASURED
+
+
+@dataclass
+class Progress:
+    """What one slice did."""
+
+    trials: list[NewTrial] = field(default_factory=list)
+    champion: Champion | None = None
+    retracted: dict[int, tuple[TrialStatus, str | None]] = field(default_factory=dict)
+    seconds: float = 0.0
+    speed_vs_numpy: float | None = None
+    error: str | None = None
+    finished: bool = False
+
+
+class Leases:
+    def __init__(self, sessions: sessionmaker[Session], seconds: float) -> None:
+        self._sessions = sessions
+        self.seconds = seconds
+
+    def next_in_turn(self) -> list[str]:
+        """Jobs that could be taken now, the one that has waited longest first."""
+        oldest = select(JobRow.number).where(UNFINISHED, ~JobRow.parked).order_by(JobRow.number)
+        query = (
+            select(JobRow.id)
+            .where(JobRow.number.in_(oldest.limit(JOBS_TAKING_TURNS)), _unleased())
+            .order_by(JobRow.last_turn_at.nulls_first(), JobRow.number)
+        )
+        with self._sessions() as session:
+            return list(session.scalars(query))
+
+    def unfinished(self, job_ids: Sequence[str]) -> set[str]:
+        with self._sessions() as session:
+            return set(session.scalars(select(JobRow.id).where(JobRow.id.in_(job_ids), UNFINISHED)))
+
+    def take(self, lease: Lease) -> bool:
+        free = or_(_unleased(), JobRow.lease_token == lease.token)
+        with self._sessions.begin() as session:
+            return _change(
+                session,
+                lease.job_id,
+                free,
+                lease_token=lease.token,
+                lease_expires_at=self._expiry(),
+                last_turn_at=now(),
+            )
+
+    def renew(self, lease: Lease) -> None:
+        self._set(lease, lease_expires_at=self._expiry())
+
+    def release(self, lease: Lease, requeue: bool = False) -> None:
+        """Let others have the job. `requeue` says that this worker will not be back."""
+        state = {"state": JobState.QUEUED, "waiting_for": None} if requeue else {}
+        with contextlib.suppress(LeaseLostError):
+            self._set(lease, lease_token=None, lease_expires_at=None, **state)
+
+    def set_waiting(self, lease: Lease, what: str | None) -> None:
+        self._set(lease, waiting_for=what)
+
+    def park(self, lease: Lease, waiting_for: str) -> None:
+        """Set a job aside until `unpark_all`."""
+        self._set(lease, state=JobState.QUEUED, parked=True, waiting_for=waiting_for)
+
+    def unpark_all(self) -> None:
+        with self._sessions.begin() as session:
+            session.execute(update(JobRow).where(JobRow.parked).values(parked=False))
+
+    def workload_request(self, job_id: str) -> dict[str, Any]:
+        with self._sessions() as session:
+            row = job_row(session, job_id)
+            return row.workload_request | ({"module": row.module} if row.module else {})
+
+    def begin(self, lease: Lease, task: TaskKey, rules: Sequence[RuleReport]) -> None:
+        """Mark the job as running on a task, whose record so far becomes its best."""
+        with self._holding(lease) as (session, job):
+            job.state, job.waiting_for, job.parked = JobState.RUNNING, None, False
+            job.workload_id, job.setup_id = task
+            job.rules = [report.model_dump() for report in rules]
+            _adopt(job, session.get(RecordRow, (task.setup_id, Timing.MEASURED, task.workload_id)))
+
+    def commit(self, lease: Lease, progress: Progress) -> None:
+        with self._holding(lease) as (session, job):
+            job.seconds_used += progress.seconds
+            rows = {trial: _add_trial(session, job, trial) for trial in progress.trials}
+            session.flush()
+            for trial_id, (status, cause) in progress.retracted.items():
+                _retract(session, trial_id, status, cause)
+            if champion := progress.champion:
+                trial = champion.trial
+                record = RecordRow(
+                    setup_id=job.setup_id,
+                    timing=champion.timing,
+                    workload_id=job.workload_id,
+                    trial_id=trial if isinstance(trial, int) else rows[trial].id,
+                    latency_s=champion.latency_s,
+                )
+                _adopt(job, session.merge(record))
+            if progress.finished or progress.error:
+                job.state = JobState.FAILED if progress.error else JobState.SUCCEEDED
+                job.error, job.speed_vs_numpy = progress.error, progress.speed_vs_numpy
+                job.finished_at, job.waiting_for = now(), None
+
+    def _expiry(self) -> datetime:
+        return now() + timedelta(seconds=self.seconds)
+
+    def _set(self, lease: Lease, **values: object) -> None:
+        with self._sessions.begin() as session:
+            if not _change(session, lease.job_id, JobRow.lease_token == lease.token, **values):
+                raise LeaseLostError
+
+    @contextlib.contextmanager
+    def _holding(self, lease: Lease) -> Iterator[tuple[Session, JobRow]]:
+        """A transaction whose first statement proves the lease and locks the job."""
+        held = JobRow.lease_token == lease.token
+        with self._sessions.begin() as session:
+            if not _change(session, lease.job_id, held, lease_expires_at=self._expiry()):
+                raise LeaseLostError
+            yield session, job_row(session, lease.job_id)
+
+
+def _unleased() -> ColumnElement[bool]:
+    return or_(JobRow.lease_token.is_(None), JobRow.lease_expires_at < now())
+
+
+def _change(
+    session: Session, job_id: str, condition: ColumnElement[bool], **values: object
+) -> bool:
+    statement = update(JobRow).where(JobRow.id == job_id, UNFINISHED, condition).values(**values)
+    return session.connection().execute(statement).rowcount == 1
+
+
+def _adopt(job: JobRow, record: RecordRow | None) -> None:
+    job.best_trial_id = record.trial_id if record else None
+    job.best_latency_s = record.latency_s if record else None
+
+
+def _add_trial(session: Session, job: JobRow, trial: NewTrial) -> TrialRow:
+    row = trial.as_row()
+    if job.trials != 0:
+        job.trials_done += 1
+        job.trials_failed += trial.status != TrialStatus.OK
+        row.number = job.trials_done
+    row.job_id, row.seconds_used = job.id, job.seconds_used
+    assert job.workload_id and job.setup_id
+    row.workload_id, row.setup_id = job.workload_id, job.setup_id
+    session.add(row)
+    return row
+
+
+def _retract(session: Session, trial_id: int, status: TrialStatus, cause: str | None) -> None:
+    """A stored trial has failed a later check: nobody may be given it again."""
+    trial = session.get_one(TrialRow, trial_id)
+    trial.status, trial.cause, trial.latency_s, trial.verified = status, cause, None, False
+    trial.timing = Timing.NONE
+    job_row(session, trial.job_id).trials_failed += 1
+    session.execute(delete(RecordRow).where(RecordRow.trial_id == trial_id))
+    session.execute(
+        update(JobRow)
+        .where(JobRow.best_trial_id == trial_id)
+        .values(best_trial_id=None, best_latency_s=None, speed_vs_numpy=None)
+    )

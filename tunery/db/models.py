@@ -1,0 +1,192 @@
+"""The tables. A change here needs a migration: stores from earlier releases must keep opening."""
+
+import zlib
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    LargeBinary,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """SQLite forgets the zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class PackedText(TypeDecorator[str]):
+    """TVM's JSON shrinks to a twentieth."""
+
+    impl = LargeBinary
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> bytes | None:
+        return None if value is None else zlib.compress(value.encode())
+
+    def process_result_value(self, value: bytes | None, dialect: Dialect) -> str | None:
+        return None if value is None else zlib.decompress(value).decode()
+
+
+class Base(DeclarativeBase):
+    # Alembic can alter a constraint only by name.
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        float: Double,
+        datetime: UtcTime,
+        dict[str, Any]: JSON(none_as_null=True),
+        list[dict[str, Any]]: JSON,
+    }
+
+
+class WorkloadRow(Base):
+    """A function, stored once for all that are structurally equal to it."""
+
+    __tablename__ = "workloads"
+    __table_args__ = (UniqueConstraint("structural_hash", "tvm_version"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    structural_hash: Mapped[str]
+    tvm_version: Mapped[str]
+    title: Mapped[str]
+    operator: Mapped[dict[str, Any] | None]
+    module: Mapped[str] = mapped_column(PackedText, deferred=True)
+    # TVM's JSON changes between releases and its script rarely does, so a migration starts here.
+    script: Mapped[str] = mapped_column(PackedText, deferred=True)
+    arguments: Mapped[list[dict[str, Any]]]
+    flops: Mapped[float]
+
+
+class SetupRow(Base):
+    """Everything besides the workload that a time depends on."""
+
+    __tablename__ = "setups"
+    __table_args__ = (UniqueConstraint("target", "device", "threads", "tvm_version"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    target: Mapped[str]
+    device: Mapped[str]  # empty where kernels were only built
+    threads: Mapped[int]
+    tvm_version: Mapped[str]
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "state", "number"),)
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    state: Mapped[str]
+    title: Mapped[str]
+    request_key: Mapped[str] = mapped_column(index=True)
+    workload_request: Mapped[dict[str, Any]]
+    module: Mapped[str | None] = mapped_column(PackedText, deferred=True)
+    target: Mapped[str]
+    trials: Mapped[int | None]
+    seconds: Mapped[float | None]
+    seed: Mapped[int] = mapped_column(BigInteger)
+
+    workload_id: Mapped[int | None] = mapped_column(ForeignKey("workloads.id"))
+    setup_id: Mapped[int | None] = mapped_column(ForeignKey("setups.id"))
+    rules: Mapped[list[dict[str, Any]]] = mapped_column(default=list)
+    trials_done: Mapped[int] = mapped_column(default=0)
+    trials_failed: Mapped[int] = mapped_column(default=0)
+    seconds_used: Mapped[float] = mapped_column(default=0.0)
+    # No foreign key: trials refer to jobs, and SQLite cannot close such a cycle afterwards.
+    best_trial_id: Mapped[int | None]
+    best_latency_s: Mapped[float | None]
+    speed_vs_numpy: Mapped[float | None]
+    error: Mapped[str | None]
+    waiting_for: Mapped[str | None]
+    parked: Mapped[bool] = mapped_column(default=False)
+
+    lease_token: Mapped[str | None]
+    lease_expires_at: Mapped[datetime | None]
+    last_turn_at: Mapped[datetime | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    finished_at: Mapped[datetime | None]
+
+    workload: Mapped[WorkloadRow | None] = relationship(lazy="joined")
+    setup: Mapped[SetupRow | None] = relationship(lazy="joined")
+    best_trial: Mapped["TrialRow | None"] = relationship(
+        primaryjoin="foreign(JobRow.best_trial_id) == TrialRow.id", viewonly=True, lazy="joined"
+    )
+
+
+class TrialRow(Base):
+    __tablename__ = "trials"
+    __table_args__ = (UniqueConstraint("job_id", "number"), Index(None, "workload_id", "setup_id"))
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
+    number: Mapped[int | None]  # None for the answer to a job with no trials, which is not one
+    workload_id: Mapped[int] = mapped_column(ForeignKey("workloads.id"))
+    setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"))
+    rule: Mapped[str]
+    knobs: Mapped[dict[str, Any]]
+    fingerprint: Mapped[str | None]
+    trace: Mapped[str | None] = mapped_column(PackedText, deferred=True)
+    features: Mapped[bytes | None] = mapped_column(deferred=True)  # little-endian float32
+    feature_version: Mapped[int]
+    score: Mapped[float | None]
+    status: Mapped[str]
+    cause: Mapped[str | None]
+    timing: Mapped[str]
+    verified: Mapped[bool]
+    latency_s: Mapped[float | None]
+    seconds_used: Mapped[float]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class RecordRow(Base):
+    """The best trial of a workload. Its latency is from timing it again beside its rivals."""
+
+    __tablename__ = "records"
+
+    setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"), primary_key=True)
+    timing: Mapped[str] = mapped_column(primary_key=True)
+    workload_id: Mapped[int] = mapped_column(ForeignKey("workloads.id"), primary_key=True)
+    trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"))
+    latency_s: Mapped[float | None]
+
+    workload: Mapped[WorkloadRow] = relationship()
+    trial: Mapped[TrialRow] = relationship()
+
+
+class CostModelRow(Base):
+    __tablename__ = "cost_models"
+
+    kind: Mapped[str] = mapped_column(primary_key=True)
+    feature_version: Mapped[int] = mapped_column(primary_key=True)
+    model: Mapped[bytes]  # XGBoost's UBJSON
+    examples: Mapped[int]
+    trained_at: Mapped[datetime] = mapped_column(default=now)

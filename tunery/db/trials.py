@@ -1,0 +1,168 @@
+"""What the search and the cost model remember from job to job."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session, sessionmaker
+
+from tunery.cost_model.ranker import FEATURE_VERSION, Example
+from tunery.db.models import Base, CostModelRow, RecordRow, SetupRow, TrialRow, WorkloadRow, now
+from tunery.jobs import Timing, TrialStatus
+from tunery.search.candidates import Candidate, Observation, Proposal, Unschedulable
+from tunery.workloads.function import Function
+from tunery.workloads.tensors import TensorSpec
+from tunery.workloads.tir import TVM_VERSION
+
+Row = TypeVar("Row", bound=Base)
+
+FEATURE_DTYPE = "<f4"
+
+
+class TaskKey(NamedTuple):
+    """Trials compare only within one of these."""
+
+    workload_id: int
+    setup_id: int
+
+
+@dataclass(eq=False)
+class NewTrial:
+    candidate: Candidate | Unschedulable
+    status: TrialStatus
+    cause: str | None = None
+    latency_s: float | None = None
+    score: float | None = None
+    verified: bool = False
+
+    def as_row(self) -> TrialRow:
+        row = TrialRow(
+            rule=self.candidate.proposal.rule,
+            knobs=self.candidate.proposal.knobs,
+            feature_version=FEATURE_VERSION,
+            score=self.score,
+            status=self.status,
+            cause=self.cause,
+            timing=Timing.MEASURED if self.latency_s else Timing.NONE,
+            verified=self.verified,
+            latency_s=self.latency_s,
+        )
+        if isinstance(self.candidate, Candidate):
+            row.fingerprint, row.trace = self.candidate.fingerprint, self.candidate.trace
+            row.features = self.candidate.features.astype(FEATURE_DTYPE).tobytes()
+        return row
+
+
+class StoredRecord(NamedTuple):
+    trial_id: int
+    latency_s: float | None
+
+
+class Trials:
+    def __init__(self, sessions: sessionmaker[Session]) -> None:
+        self._sessions = sessions
+
+    def intern_workload(
+        self, function: Function, title: str, operator: dict[str, Any] | None
+    ) -> tuple[int, Function]:
+        """The stored twin of a function. Traces name its blocks, so it is the one to schedule."""
+        with self._sessions() as session:
+            row = _intern(
+                session,
+                WorkloadRow,
+                {"structural_hash": function.structural_hash, "tvm_version": TVM_VERSION},
+                title=title,
+                operator=operator,
+                module=function.module,
+                script=function.script,
+                arguments=[vars(argument) for argument in function.arguments],
+                flops=function.flops,
+            )
+            arguments = arguments_of(row)
+            return row.id, Function(
+                row.structural_hash, row.module, row.script, arguments, row.flops
+            )
+
+    def intern_setup(self, kind: str, target: str, device: str | None, threads: int) -> int:
+        identity = {"target": target, "device": device or "", "threads": threads}
+        with self._sessions() as session:
+            return _intern(session, SetupRow, identity | {"tvm_version": TVM_VERSION}, kind=kind).id
+
+    def history(self, task: TaskKey) -> dict[int, Observation]:
+        """Every trial of a task, from any job, by id."""
+        columns = TrialRow.rule, TrialRow.knobs, TrialRow.fingerprint, TrialRow.latency_s
+        query = select(TrialRow.id, *columns).where(*_tried_on(task)).order_by(TrialRow.id)
+        with self._sessions() as session:
+            return {
+                trial_id: Observation(Proposal(rule, knobs), fingerprint, latency)
+                for trial_id, rule, knobs, fingerprint, latency in session.execute(query)
+            }
+
+    def trace(self, trial_id: int) -> str:
+        with self._sessions() as session:
+            return str(session.scalars(select(TrialRow.trace).where(TrialRow.id == trial_id)).one())
+
+    def record(self, task: TaskKey, timing: Timing = Timing.MEASURED) -> StoredRecord | None:
+        with self._sessions() as session:
+            row = session.get(RecordRow, (task.setup_id, timing, task.workload_id))
+            return StoredRecord(row.trial_id, row.latency_s) if row else None
+
+    def examples(self, kind: str, task: TaskKey, own: int, others: int) -> list[Example]:
+        """The latest trials of a task, and of the other tasks on devices of its kind."""
+        query = (
+            select(TrialRow.workload_id, TrialRow.setup_id, TrialRow.features, TrialRow.latency_s)
+            .where(TrialRow.feature_version == FEATURE_VERSION, TrialRow.features.is_not(None))
+            .order_by(TrialRow.id.desc())
+        )
+        elsewhere = query.join(SetupRow).where(
+            SetupRow.kind == kind,
+            TrialRow.number.is_not(None),
+            (TrialRow.workload_id != task.workload_id) | (TrialRow.setup_id != task.setup_id),
+        )
+        with self._sessions() as session:
+            return [
+                Example((workload, setup), np.frombuffer(features or b"", FEATURE_DTYPE), latency)
+                for part in (query.where(*_tried_on(task)).limit(own), elsewhere.limit(others))
+                for workload, setup, features, latency in session.execute(part)
+            ]
+
+    def cost_model(self, kind: str) -> bytes | None:
+        with self._sessions() as session:
+            row = session.get(CostModelRow, (kind, FEATURE_VERSION))
+            return row.model if row else None
+
+    def save_cost_model(self, kind: str, model: bytes, examples: int) -> None:
+        row = CostModelRow(
+            kind=kind,
+            feature_version=FEATURE_VERSION,
+            model=model,
+            examples=examples,
+            trained_at=now(),
+        )
+        with self._sessions.begin() as session:
+            session.merge(row)
+
+
+def arguments_of(workload: WorkloadRow) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec.from_json(argument) for argument in workload.arguments)
+
+
+def _tried_on(task: TaskKey) -> list[Any]:
+    return [
+        TrialRow.workload_id == task.workload_id,
+        TrialRow.setup_id == task.setup_id,
+        TrialRow.number.is_not(None),
+    ]
+
+
+def _intern(session: Session, table: type[Row], identity: dict[str, Any], **rest: Any) -> Row:
+    query = select(table).filter_by(**identity)
+    if session.scalars(query).first() is None:
+        try:
+            session.add(table(**identity, **rest))
+            session.commit()
+        except IntegrityError:
+            session.rollback()  # another worker stored it first
+    return session.scalars(query).one()

@@ -1,0 +1,113 @@
+"""Logs: the two files of TVM's JSONDatabase, a manifest, and each function as TVMScript."""
+
+import base64
+import io
+import json
+import struct
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunery import __version__
+from tunery.jobs import Timing
+from tunery.workloads.tensors import TensorSpec
+
+FORMAT_VERSION = 1
+WORKLOAD_FILE = "database_workload.json"
+RECORD_FILE = "database_tuning_record.json"
+MANIFEST_FILE = "manifest.json"
+
+# TVM drops a record that has no time, or a time of 1e10.
+UNMEASURED_SECONDS = 1e9
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    title: str
+    operator: dict[str, Any] | None
+    structural_hash: str
+    module: str
+    script: str
+    arguments: Sequence[TensorSpec]
+    trace: str
+    rule: str
+    latency_s: float | None
+    verified: bool
+
+
+@dataclass(frozen=True)
+class Log:
+    tvm_version: str
+    target: dict[str, Any]
+    device: str | None
+    threads: int
+    timing: Timing
+    entries: Sequence[LogEntry]
+
+    def files(self) -> dict[str, str]:
+        workloads = [workload_line(entry.structural_hash, entry.module) for entry in self.entries]
+        records = [
+            record_line(index, entry.trace, entry.latency_s, self.target, entry.arguments)
+            for index, entry in enumerate(self.entries)
+        ]
+        return {
+            WORKLOAD_FILE: "".join(workloads),
+            RECORD_FILE: "".join(records),
+            MANIFEST_FILE: json.dumps(self._manifest(), indent=2) + "\n",
+            **{_script_name(index): entry.script for index, entry in enumerate(self.entries)},
+        }
+
+    def _manifest(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "tunery_version": __version__,
+            "tvm_version": self.tvm_version,
+            "target": self.target,
+            "device": self.device,
+            "threads": self.threads,
+            "timing": self.timing,
+            "pass_config": {},
+            "workloads": [
+                {
+                    "title": entry.title,
+                    "operator": entry.operator,
+                    "script": _script_name(index),
+                    "arguments": [vars(argument) for argument in entry.arguments],
+                    "rule": entry.rule,
+                    "latency_s": entry.latency_s,
+                    "verified": entry.verified,
+                }
+                for index, entry in enumerate(self.entries)
+            ],
+        }
+
+
+def _script_name(index: int) -> str:
+    return f"workload_{index}.py"
+
+
+def workload_line(structural_hash: str, module: str) -> str:
+    content = module.encode()
+    packed = struct.pack("<Q", len(content)) + content  # TVM's stream format for a string
+    return json.dumps([structural_hash, base64.b64encode(packed).decode()]) + "\n"
+
+
+def record_line(
+    index: int,
+    trace: str,
+    latency_s: float | None,
+    target: dict[str, Any],
+    arguments: Sequence[TensorSpec],
+) -> str:
+    signature = [["TENSOR", argument.dtype, argument.shape] for argument in arguments]
+    rest = json.dumps([[latency_s or UNMEASURED_SECONDS], target, signature], ensure_ascii=False)
+    return f"[{index},[{trace},{rest[1:]}]\n"
+
+
+def zipped(files: Mapping[str, str]) -> bytes:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as writer:
+        for name, text in files.items():
+            writer.writestr(name, text)
+    return archive.getvalue()

@@ -1,0 +1,56 @@
+"""The plain data that the search passes around. None of it needs TVM."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tunery.workloads.tensors import Array
+
+Knobs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A point in a rule's space."""
+
+    rule: str
+    knobs: Knobs
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.rule, self.knobs], sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A proposal that its rule has turned into a schedule."""
+
+    proposal: Proposal
+    fingerprint: str  # equal for proposals that give the same program
+    trace: str
+    features: Array
+
+
+@dataclass(frozen=True)
+class Unschedulable:
+    proposal: Proposal
+    cause: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A proposal that has been tried. It has no latency if it failed."""
+
+    proposal: Proposal
+    fingerprint: str | None
+    latency_s: float | None
+
+
+@dataclass(frozen=True)
+class RuleOffer:
+    """A rule's answer to a workload: its best guesses, or the reason why it declines."""
+
+    rule: str
+    guesses: tuple[Knobs, ...] = ()
+    declined: str | None = None
+    last_resort: bool = False

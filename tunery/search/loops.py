@@ -1,0 +1,139 @@
+"""Threads and vectors for a single stage, with no packing or tiling for reuse."""
+
+import math
+from dataclasses import dataclass
+
+from tunery.search.analysis import LoopRV, Schedule, Stage, loops_by_axis
+from tunery.search.hardware import Cpu
+
+# Waking the thread pool costs about as much as this many scalar steps.
+PARALLEL_THRESHOLD = 1 << 14
+# With this many tasks a thread, an uneven share loses at most a sixteenth.
+TASKS_PER_THREAD = 16
+
+
+@dataclass(frozen=True)
+class LoopStyle:
+    vectors: int = 4  # accumulators that a reduction keeps in flight
+    explicit_vectors: bool = True  # otherwise LLVM vectorises the innermost loop, tail and all
+    parallel_threshold: int = PARALLEL_THRESHOLD
+
+
+def peel(schedule: Schedule, loop: LoopRV) -> None:
+    """Have TVM split a loop where the guards inside it stop being always true.
+
+    A guard left in place makes TVM give up on the vectors under it.
+    """
+    schedule.annotate(loop, "pragma_loop_partition_hint", 1)
+
+
+def spread(schedule: Schedule, loops: list[LoopRV], threads: int) -> None:
+    """Run in parallel the fewest outer loops that share out evenly."""
+    tasks, chosen = 1, []
+    for loop in loops:
+        chosen.append(loop)
+        tasks *= int(schedule.get(loop).extent)
+        if tasks % threads == 0 or tasks >= TASKS_PER_THREAD * threads:
+            break
+    if threads > 1 and tasks > 1:
+        schedule.parallel(schedule.fuse(*chosen))
+
+
+def largest_divisor(extent: int, limit: int) -> int:
+    return next(size for size in range(min(extent, limit), 0, -1) if extent % size == 0)
+
+
+def schedule_stage(schedule: Schedule, stage: Stage, cpu: Cpu, style: LoopStyle) -> None:
+    if not stage.spatial and not stage.reduced:
+        return
+    threads = cpu.threads if stage.volume() >= style.parallel_threshold else 1
+    nest = _Nest(schedule, stage, cpu.lanes(stage.output.dtype), threads, style)
+    widest = max(stage.inputs, key=lambda access: access.nbytes, default=stage.output)
+    along_rows = bool(stage.spatial) and widest.strides.get(stage.spatial[-1]) == 1
+    sweep = next((axis for axis in stage.reduced if widest.strides.get(axis) == 1), None)
+    if not stage.reduced:
+        nest.pointwise()
+    elif sweep is not None and not along_rows and stage.extents[sweep] >= 2 * nest.lanes:
+        nest.reduce_in_lanes(sweep)
+    elif stage.spatial:
+        nest.reduce_across_lanes()
+
+
+class _Nest:
+    def __init__(
+        self, schedule: Schedule, stage: Stage, lanes: int, threads: int, style: LoopStyle
+    ) -> None:
+        self.schedule = schedule
+        self.stage = stage
+        self.lanes = lanes
+        self.threads = threads
+        self.style = style
+        by_axis = loops_by_axis(schedule, stage)
+        self.spatial = [by_axis[axis] for axis in stage.spatial]
+        self.reduced = {axis: by_axis[axis] for axis in stage.reduced}
+
+    def pointwise(self) -> None:
+        *outer, inner = self.spatial
+        self.schedule.reorder(*outer, inner)
+        branches = "prim.if_then_else" in self.stage.calls
+        if self.style.explicit_vectors and not branches and self._extent(inner) % self.lanes == 0:
+            inner, vector = self.schedule.split(inner, [None, self.lanes])
+            self.schedule.vectorize(vector)
+        self._spread([*outer, inner])
+
+    def reduce_across_lanes(self) -> None:
+        """Each lane is another output: column sums, pooling, depthwise convolution."""
+        schedule = self.schedule
+        *outer, row = self.spatial
+        extent = self._extent(row)
+        lanes = math.gcd(extent, self.lanes)
+        explicit = self.style.explicit_vectors and 2 * lanes >= self.lanes
+        if explicit:
+            width = lanes * largest_divisor(extent // lanes, self.style.vectors)
+        else:
+            width = extent // (1 if outer else largest_divisor(extent, self.threads))
+        tiles, tile = schedule.split(row, [None, width])
+        sweeps = list(self.reduced.values())
+        schedule.reorder(*outer, tiles, *sweeps, tile)
+        if explicit:
+            self._vectorize(tile, lanes)
+        self._spread([*outer, tiles])
+        schedule.decompose_reduction(self.stage.block, sweeps[0])
+
+    def reduce_in_lanes(self, sweep: int) -> None:
+        """Each lane holds a partial result along the contiguous axis: row sums, dot products."""
+        schedule = self.schedule
+        extent = self.stage.extents[sweep]
+        others = [loop for axis, loop in self.reduced.items() if axis != sweep]
+        width = self.lanes * min(self.style.vectors, extent // self.lanes)
+        few_outputs = self.stage.volume(self.stage.spatial) < self.threads
+        shares = self.threads if few_outputs and extent >= self.threads * width else 1
+        share, steps, lane = schedule.split(self.reduced[sweep], [shares, None, width])
+        schedule.reorder(*self.spatial, *others, steps, share, lane)
+        partial = schedule.rfactor(schedule.fuse(share, lane), factor_axis=-1)
+
+        loops = schedule.get_loops(partial)
+        *outer, steps, fused = loops
+        spatial, others = outer[: len(outer) - len(others)], outer[len(outer) - len(others) :]
+        share, lane = schedule.split(fused, [shares, width])
+        schedule.reorder(*spatial, share, *others, steps, lane)
+        self._vectorize(lane, self.lanes)
+        if shares == 1 and self.spatial:
+            schedule.reverse_compute_at(self.stage.block, spatial[-1], preserve_unit_loops=True)
+            self._spread(spatial)
+        else:
+            self._spread([*spatial, share])
+        schedule.decompose_reduction(partial, [*others, steps][0])
+        if extent % (shares * width):
+            peel(schedule, steps)
+
+    def _extent(self, loop: LoopRV) -> int:
+        return int(self.schedule.get(loop).extent)
+
+    def _vectorize(self, loop: LoopRV, lanes: int) -> None:
+        vectors, vector = self.schedule.split(loop, [None, lanes])
+        self.schedule.unroll(vectors)
+        self.schedule.vectorize(vector)
+
+    def _spread(self, loops: list[LoopRV]) -> None:
+        spread(self.schedule, loops, self.threads)

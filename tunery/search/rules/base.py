@@ -1,0 +1,112 @@
+"""What a rule is."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any, ClassVar
+
+from tvm import s_tir
+
+from tunery.search.analysis import Schedule
+from tunery.search.candidates import Knobs
+from tunery.search.hardware import Cpu
+
+
+class DeclinedError(Exception):
+    """A rule does not apply. The message tells the user why."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A function to schedule for a machine."""
+
+    module: Any
+    target: Any
+    cpu: Cpu
+
+    def new_schedule(self, seed: int = 1) -> Schedule:
+        # Rules try primitives that may refuse, and a detailed refusal prints the whole function.
+        return s_tir.Schedule(self.module, seed=seed, error_render_level="fast")
+
+
+class Rule(ABC):
+    """A space of schedules for one task. The constructor raises DeclinedError if it has none."""
+
+    name: ClassVar[str]
+    last_resort: ClassVar[bool] = False
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    @abstractmethod
+    def guesses(self) -> list[Knobs]:
+        """Starting points, the most promising first."""
+
+    @abstractmethod
+    def sample(self, random: Random) -> Knobs: ...
+
+    @abstractmethod
+    def mutate(self, knobs: Knobs, random: Random) -> Knobs: ...
+
+    @abstractmethod
+    def apply(self, knobs: Knobs) -> Schedule:
+        """The same knobs always give the same schedule."""
+
+    def estimate(self, knobs: Knobs) -> float:
+        """A rough cost, 1 at the ideal; infinite if the knobs do not go together."""
+        return 1.0
+
+
+class KnobRule(Rule):
+    """A rule whose knobs each pick from an ordered list, in which neighbours behave alike."""
+
+    choices: dict[str, Sequence[Any]]
+
+    # A mutation is redrawn if the estimate, which is only rough, puts it this far behind.
+    TOLERATED_LOSS = 1.25
+
+    def sample(self, random: Random) -> Knobs:
+        draws = [
+            {name: random.choice(values) for name, values in self.choices.items()}
+            for _ in range(32)
+        ]
+        best = min(draws, key=self.estimate)
+        return best if math.isfinite(self.estimate(best)) else self.climb(best)
+
+    def mutate(self, knobs: Knobs, random: Random) -> Knobs:
+        free = [name for name, values in self.choices.items() if len(values) > 1]
+        if not free or not self._knows(knobs):
+            return self.sample(random)
+        limit = self.TOLERATED_LOSS * self.estimate(knobs)
+        for _ in range(32):
+            mutant = dict(knobs)
+            for name in random.sample(free, min(len(free), random.choice((1, 1, 2, 2, 3)))):
+                mutant[name] = _nearby(self.choices[name], knobs[name], random)
+            if self.estimate(mutant) <= limit:
+                return mutant
+        return knobs
+
+    def climb(self, knobs: Knobs, fixed: Sequence[str] = ()) -> Knobs:
+        """Lower the estimate one knob at a time. Ties go to the present value."""
+        while True:
+            start = knobs
+            for name, values in self.choices.items():
+                if name not in fixed:
+                    variants = [knobs, *(knobs | {name: value} for value in values)]
+                    knobs = min(variants, key=self.estimate)
+            if knobs == start:
+                return knobs
+
+    def _knows(self, knobs: Knobs) -> bool:
+        """Stored knobs may come from another release of the rule."""
+        return knobs.keys() == self.choices.keys() and all(
+            value in self.choices[name] for name, value in knobs.items()
+        )
+
+
+def _nearby(values: Sequence[Any], current: Any, random: Random) -> Any:
+    here = values.index(current)
+    others = [place for place in range(len(values)) if place != here]
+    return values[random.choices(others, [1 / abs(place - here) for place in others])[0]]

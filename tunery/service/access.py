@@ -1,0 +1,76 @@
+"""Who may call, and how much they may send."""
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tunery.errors import Problem, brief
+from tunery.jobs import MAX_REQUEST_BYTES
+from tunery.service.errors import error_response
+
+OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
+
+_TOO_LARGE = f"the body is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB"
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _is_local_url(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname)
+    except ValueError:
+        return False
+
+
+class Gate:
+    """Asks for the token if there is one. Otherwise it keeps web pages from using a browser on
+    this machine to reach the service, directly or by rebinding their name to loopback."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app = app
+        self._token = token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def counting() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_REQUEST_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, counting, send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        if self._token is None:
+            for name, prefix in (("Host", "//"), ("Origin", "")):
+                if name in headers and not _is_local_url(prefix + headers[name]):
+                    cause = (
+                        f"{brief(headers[name])} is not this machine; set TUNERY_TOKEN to allow it"
+                    )
+                    return error_response(403, [Problem(field=name, cause=cause)])
+        elif scope["path"] not in OPEN_PATHS:
+            scheme, _, token = headers.get("Authorization", "").partition(" ")
+            right = secrets.compare_digest(token.strip().encode(), self._token.encode())
+            if scheme.lower() != "bearer" or not right:
+                problem = Problem(
+                    field="Authorization", cause="send 'Bearer' and the server's token"
+                )
+                return error_response(401, [problem], {"WWW-Authenticate": "Bearer"})
+        if int(headers.get("Content-Length", 0)) > MAX_REQUEST_BYTES:
+            return error_response(413, [Problem(field="body", cause=_TOO_LARGE)])
+        return None

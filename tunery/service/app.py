@@ -1,0 +1,35 @@
+"""The HTTP application."""
+
+from fastapi import Depends, FastAPI
+from fastapi.responses import RedirectResponse
+from fastapi.security import HTTPBearer
+
+from tunery import __version__
+from tunery.service import info_routes, job_routes, log_routes
+from tunery.service.access import Gate
+from tunery.service.context import Service
+from tunery.service.errors import documented, install_handlers
+
+
+def create_app(service: Service, token: str | None) -> FastAPI:
+    app = FastAPI(
+        title="Tunery",
+        version=__version__,
+        summary="Send an operator, get a fast, verified kernel as a log that stock TVM applies.",
+        responses=documented({422: "The request is invalid."}),
+        # Gate does the checking. This only puts the scheme in the OpenAPI document.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if token else [],
+        generate_unique_id_function=lambda route: route.name,
+        redoc_url=None,
+    )
+    app.state.service = service
+    app.add_middleware(Gate, token=token)
+    install_handlers(app)
+    for routes in (job_routes, log_routes, info_routes):
+        app.include_router(routes.router)
+
+    @app.get("/", include_in_schema=False)
+    def home() -> RedirectResponse:
+        return RedirectResponse("docs")
+
+    return app

@@ -1,0 +1,76 @@
+"""Every error, in one JSON shape."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from tunery.errors import (
+    BusyError,
+    ConflictError,
+    InvalidError,
+    NotFoundError,
+    Problem,
+    TuneryError,
+    problems_of,
+    summary_of,
+)
+
+MAX_PROBLEMS = 20
+
+_STATUS = {InvalidError: 422, NotFoundError: 404, ConflictError: 409, BusyError: 429}
+
+
+class Errors(BaseModel):
+    errors: list[Problem]
+
+
+def documented(causes: Mapping[int, str]) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Errors, "description": cause} for status, cause in causes.items()}
+
+
+def error_response(
+    status: int, problems: Sequence[Problem], headers: Mapping[str, str] | None = None
+) -> Response:
+    # json.dumps escapes a lone surrogate in a user's text, which UTF-8 cannot carry.
+    body = json.dumps({"errors": [vars(problem) for problem in problems[:MAX_PROBLEMS]]})
+    return Response(body, status, headers, media_type="application/json")
+
+
+def install_handlers(app: FastAPI) -> None:
+    @app.exception_handler(TuneryError)
+    def refused(_: Request, error: TuneryError) -> Response:
+        return error_response(_STATUS.get(type(error), 503), [error.problem])
+
+    @app.exception_handler(RequestValidationError)
+    def invalid(_: Request, error: RequestValidationError) -> Response:
+        return error_response(422, [_problem(detail) for detail in error.errors()])
+
+    @app.exception_handler(HTTPException)
+    def plain(_: Request, error: HTTPException) -> Response:
+        if error.status_code == 400 and error.__cause__:
+            cause = f"not valid JSON: {summary_of(error.__cause__)}"
+            return error_response(422, [Problem(field="body", cause=cause)])
+        problem = Problem(field=None, cause=error.detail)
+        return error_response(error.status_code, [problem], error.headers)
+
+    @app.exception_handler(Exception)
+    def unexpected(_: Request, error: Exception) -> Response:
+        cause = f"internal error ({type(error).__name__}); the server's log has the details"
+        return error_response(500, [Problem(field=None, cause=cause)])
+
+
+def _problem(detail: Mapping[str, Any]) -> Problem:
+    if detail["type"] == "json_invalid":
+        cause = f"not valid JSON: {detail['ctx']['error']} at character {detail['loc'][1]}"
+        return Problem(field="body", cause=cause)
+    place, *path = detail["loc"]
+    if isinstance(detail["input"], bytes):
+        return Problem(field="Content-Type", cause="send the body as application/json")
+    [problem] = problems_of([{**detail, "loc": path}])
+    return Problem(field=problem.field or place, cause=problem.cause)

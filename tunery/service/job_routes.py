@@ -1,0 +1,106 @@
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Depends, Path, Query, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel, Field
+
+from tunery.jobs import MAX_TRIALS, Job, JobRequest, JobState, Trial
+from tunery.service.context import Current
+from tunery.service.errors import documented
+from tunery.workloads.catalog import OPERATORS
+
+EVENT_POLL_SECONDS = 0.2
+NO_SUCH_JOB = documented({404: "There is no such job."})
+
+EXAMPLES: dict[str, Any] = {
+    name: {"value": {"workload": operator.example(), "seconds": 30}}
+    for name, operator in OPERATORS.items()
+}
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+PageSize = Annotated[int, Query(ge=1, le=1000)]
+
+
+def _job(service: Current, job_id: Annotated[str, Path(alias="id")]) -> Job:
+    return service.store.jobs.get(job_id)
+
+
+ThisJob = Annotated[Job, Depends(_job)]
+
+
+class JobPage(BaseModel):
+    jobs: list[Job]
+    next: str | None = Field(description="Pass as `before` for the next page.")
+
+
+class TrialPage(BaseModel):
+    trials: list[Trial]
+    next: int | None = Field(description="Pass as `after` for the next page.")
+
+
+@router.post(
+    "",
+    status_code=202,
+    responses=documented({413: "The body is too large.", 429: "The queue is full."}),
+)
+def submit_job(
+    service: Current,
+    request: Annotated[JobRequest, Body(openapi_examples=EXAMPLES)],
+    response: Response,
+) -> Job:
+    """Queue a workload for tuning."""
+    job = service.store.jobs.submit(request)
+    service.job_queued()
+    response.headers["Location"] = f"{router.prefix}/{job.id}"
+    return job
+
+
+@router.get("", responses=NO_SUCH_JOB)
+def list_jobs(
+    service: Current,
+    state: JobState | None = None,
+    limit: PageSize = 50,
+    before: str | None = None,
+) -> JobPage:
+    """Jobs, the newest first."""
+    jobs = service.store.jobs.newest(state, limit + 1, before)
+    return JobPage(jobs=jobs[:limit], next=jobs[limit - 1].id if jobs[limit:] else None)
+
+
+@router.get("/{id}", responses=NO_SUCH_JOB)
+def get_job(job: ThisJob) -> Job:
+    return job
+
+
+@router.post("/{id}/cancel", responses=NO_SUCH_JOB | documented({409: "The job has finished."}))
+def cancel_job(service: Current, job: ThisJob) -> Job:
+    """Stop a job. Its trials, its best so far and its log remain."""
+    return service.store.jobs.cancel(job.id)
+
+
+@router.get("/{id}/trials", responses=NO_SUCH_JOB)
+def list_trials(
+    service: Current,
+    job: ThisJob,
+    limit: PageSize = 1000,
+    after: Annotated[int, Query(ge=0, le=2 * MAX_TRIALS)] = 0,
+) -> TrialPage:
+    """A job's trials in order, the failed ones with their cause."""
+    trials = service.store.jobs.trials(job.id, limit + 1, after)
+    following = trials[limit - 1].number if trials[limit:] else None
+    return TrialPage(trials=trials[:limit], next=following)
+
+
+@router.get("/{id}/events", response_class=EventSourceResponse, responses=NO_SUCH_JOB)
+async def follow_job(service: Current, job: ThisJob) -> AsyncIterator[ServerSentEvent]:
+    """A `job` event with the whole job, now and after each change. Ends when the job does."""
+    yield ServerSentEvent(event="job", data=job)
+    while not job.state.finished and service.working():
+        await asyncio.sleep(EVENT_POLL_SECONDS)
+        previous, job = job, await run_in_threadpool(service.store.jobs.get, job.id)
+        if job != previous:
+            yield ServerSentEvent(event="job", data=job)

@@ -1,0 +1,1 @@
+"""The search worker and the child processes that run TVM for it."""

@@ -1,0 +1,66 @@
+"""The worker's side of `compiling`: each call spread over the build processes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tunery.jobs import TrialStatus
+from tunery.search.candidates import Candidate, Proposal, RuleOffer, Unschedulable
+from tunery.search.strategy import Variation
+from tunery.workers.messages import TaskSpec, Verdict
+from tunery.workers.processes import Child, ChildError, Pool
+
+_MODULE = "tunery.workers.compiling"
+
+
+class Compiler:
+    def __init__(self, pool: Pool, spec: TaskSpec, timeout: float) -> None:
+        self._pool = pool
+        self._spec = spec
+        self._timeout = timeout
+
+    def offers(self) -> list[RuleOffer]:
+        def ask(child: Child, rule: str) -> RuleOffer:
+            try:
+                offer: RuleOffer = self._call(child, "offer", rule)
+            except ChildError as error:
+                return RuleOffer(rule, declined=f"the rule failed on this function: {error}")
+            return offer
+
+        [names] = self._pool.map(
+            lambda child, _: child.call(f"{_MODULE}:rule_names", timeout=self._timeout), [None]
+        )
+        return self._pool.map(ask, names)
+
+    def vary(self, variations: Sequence[Variation]) -> list[Proposal]:
+        def vary(child: Child, variation: Variation) -> Proposal | None:
+            try:
+                proposal: Proposal = self._call(child, "vary", *variation)
+            except ChildError:
+                return None  # TVM's samplers give up on some draws, and there are always more
+            return proposal
+
+        return [proposal for proposal in self._pool.map(vary, variations) if proposal]
+
+    def schedule(self, proposals: Sequence[Proposal]) -> list[Candidate | Unschedulable]:
+        def schedule(child: Child, proposal: Proposal) -> Candidate | Unschedulable:
+            try:
+                candidate: Candidate = self._call(child, "schedule", proposal)
+            except ChildError as error:
+                return Unschedulable(proposal, f"scheduling failed: {error}")
+            return candidate
+
+        return self._pool.map(schedule, proposals)
+
+    def build(self, traces: Sequence[str], link: bool = True) -> list[bytes | Verdict]:
+        """Each trace's binary, or why it has none."""
+
+        def build(child: Child, trace: str) -> bytes | Verdict:
+            try:
+                return bytes(self._call(child, "build", trace, link))
+            except ChildError as error:
+                return Verdict(TrialStatus.BUILD_FAILED, f"the build failed: {error}")
+
+        return self._pool.map(build, traces)
+
+    def _call(self, child: Child, function: str, *arguments: object) -> Any:
+        return child.call(f"{_MODULE}:{function}", self._spec, *arguments, timeout=self._timeout)

@@ -1,0 +1,73 @@
+"""Talking to a measurer over TVM RPC. Runs in a child process, which holds the session."""
+
+import json
+import signal
+from pathlib import Path
+from typing import Any
+
+import tvm.rpc
+
+from tunery.jobs import TrialStatus
+from tunery.workers.messages import Address, DeviceInfo, Verdict
+from tunery.workers.processes import describe_exit
+
+CHUNK_BYTES = 8 << 20
+
+# A new session costs more than a kernel's timing, so it is kept for as long as it is healthy.
+_sessions: dict[Address, Any] = {}
+
+
+def describe(address: Address) -> DeviceInfo:
+    return DeviceInfo(**json.loads(_call(address, "describe")))
+
+
+def check(address: Address, cases: Path, limit: float, binary: bytes) -> Verdict:
+    return _judge(address, "check", cases, limit, binary)
+
+
+def measure(address: Address, cases: Path, limit: float, cutoff: float, binary: bytes) -> Verdict:
+    return _judge(address, "measure", cases, limit, cutoff, binary)
+
+
+def race(
+    address: Address, cases: Path, limit: float, seconds: float, binaries: list[bytes]
+) -> list[float]:
+    _send_cases(address, cases)
+    return list(json.loads(_call(address, "race", cases.name, limit, seconds, *binaries)))
+
+
+def _judge(address: Address, function: str, cases: Path, limit: float, *rest: object) -> Verdict:
+    _send_cases(address, cases)
+    try:
+        answer = json.loads(_call(address, function, cases.name, limit, *rest))
+    except ConnectionError:
+        code = _call(address, "last_exit")
+        if code == -signal.SIGALRM:
+            return Verdict(TrialStatus.TIMED_OUT, f"the kernel did not return within {limit:.3g} s")
+        return Verdict(TrialStatus.CRASHED, f"the kernel crashed: {describe_exit(code)}")
+    verdict = Verdict(TrialStatus(answer["status"]), answer["cause"], answer["latency_s"])
+    if not verdict.ok:
+        del _sessions[address]  # the kernel may have damaged the session's memory
+    return verdict
+
+
+def _send_cases(address: Address, cases: Path) -> None:
+    if _call(address, "has_cases", cases.name):
+        return
+    size = cases.stat().st_size
+    with cases.open("rb") as file:
+        for offset in range(0, size, CHUNK_BYTES):
+            last = offset + CHUNK_BYTES >= size
+            _call(address, "receive_cases", cases.name, offset, file.read(CHUNK_BYTES), last)
+
+
+def _call(address: Address, function: str, *arguments: object) -> Any:
+    if address not in _sessions:
+        _sessions[address] = tvm.rpc.connect(*address)
+    try:
+        return _sessions[address].get_function(f"tunery.{function}")(*arguments)
+    except Exception as error:
+        # Not raised from here: the traceback would keep the session open, and the server busy.
+        failure = str(error)
+    del _sessions[address]
+    raise ConnectionError(failure)

@@ -1,0 +1,90 @@
+"""Working out what a target means here. Runs in a child process."""
+
+import json
+from typing import Any
+
+from tvm.target import Target, codegen
+
+from tunery.errors import InvalidError, brief, summary_of
+from tunery.search.hardware import Cpu, vector_unit
+from tunery.targets import HOST_CPU, TargetSpec, target_text
+from tunery.workers.messages import DeviceInfo, ResolvedTarget
+
+# LLVM lists these among a CPU's features, but they are hints and need no instruction.
+_TUNING_HINTS = ("fast-", "slow-", "prefer-", "false-deps", "idiv", "tuning-", "no-", "use-")
+_TUNING_NAMES = ("fusion", "vzeroupper", "allow-light", "sbb-dep", "faster-", "branch-hint")
+
+# Options that do more than describe a machine: they reach LLVM's command line, or change results.
+_REFUSED_OPTIONS = ("cl-opt", "llvm-options", "libs", "fast-math")
+
+
+def resolve_target(requested: TargetSpec, device: DeviceInfo) -> ResolvedTarget:
+    target = _parse(json.loads(device.target) if requested == HOST_CPU else requested)
+    config = json.loads(str(target))
+    description = target_text(requested)
+    if target.kind.name != "llvm":
+        return ResolvedTarget(description, target_text(config), target.kind.name, None, None)
+
+    host = Target(json.loads(device.target))
+    architecture = _architecture(target)
+    features = _features(target)
+    runs_here = architecture == _architecture(host) and features <= _features(host)
+    unit = vector_unit(architecture, features)
+    if runs_here:
+        cpu = Cpu(device.threads, *unit, device.l1_bytes, device.l2_bytes)
+    else:
+        cpu = Cpu(max(1, config.get("num-cores", device.threads)), *unit)
+    config["num-cores"] = cpu.threads
+    return ResolvedTarget(
+        description, target_text(config), "cpu", cpu, device if runs_here else None
+    )
+
+
+def _parse(config: TargetSpec) -> Any:
+    try:
+        target = Target(config)
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(config, str):
+            raise InvalidError(
+                f"unknown target: TVM has no tag {brief(config)}", "target"
+            ) from None
+        raise InvalidError(f"TVM refuses the target: {summary_of(error)}", "target") from None
+    if target.kind.name == "llvm":
+        for option in config if isinstance(config, dict) else ():
+            if option.startswith(_REFUSED_OPTIONS):
+                raise InvalidError(f"the option {brief(option)} is not supported", "target")
+        _check_processor(target)
+    return target
+
+
+def _check_processor(target: Any) -> None:
+    """TVM only warns of an unknown processor, and then builds for a generic one."""
+    triple = _triple(target)
+    try:
+        known = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple}))
+    except RuntimeError:
+        known = []
+    if not known:
+        raise InvalidError(f"unknown target: LLVM has no triple {brief(triple)}", "target")
+    processor = str(target.attrs.get("mcpu", ""))
+    if processor and not codegen.llvm_is_valid_cpu(processor, triple):
+        raise InvalidError(
+            f"unknown target: LLVM has no processor {brief(processor)} for {triple}", "target"
+        )
+
+
+def _triple(target: Any) -> str:
+    return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+
+
+def _architecture(target: Any) -> str:
+    return _triple(target).partition("-")[0]
+
+
+def _features(target: Any) -> frozenset[str]:
+    return frozenset(
+        feature
+        for feature in map(str, codegen.llvm_get_cpu_features(target))
+        if not feature.startswith(_TUNING_HINTS)
+        and not any(name in feature for name in _TUNING_NAMES)
+    )

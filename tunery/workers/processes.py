@@ -1,0 +1,210 @@
+"""Child processes with TVM already loaded, in which it may crash or hang without harm."""
+
+import contextlib
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tunery.errors import TuneryError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+POLL_SECONDS = 0.05
+IMPORT_TIMEOUT = 300
+
+
+class AbortedError(Exception):
+    """The work in hand is no longer wanted."""
+
+
+class WarmParentLostError(Exception):
+    """The warm parent has died. That is no fault of the job that noticed."""
+
+
+class ChildError(Exception):
+    """A call in a child raised an exception."""
+
+
+class ChildCrashedError(ChildError):
+    pass
+
+
+class ChildTimeoutError(ChildError):
+    pass
+
+
+def describe_exit(code: int) -> str:
+    return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+
+class WarmParent:
+    """The owner's end of `zygote`. Setting `abort` makes every call under way raise."""
+
+    def __init__(self, threads: int, abort: threading.Event) -> None:
+        self.abort = abort
+        self.scratch = Path(tempfile.mkdtemp(prefix="tunery-"))
+        self._control, theirs = Pipe()
+        self._lock = threading.Lock()
+        self._ready = False
+        self._children: set[int] = set()
+        arguments = [str(theirs.fileno()), str(self.scratch)]
+        with theirs, (self.scratch / "zygote.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tunery.workers.zygote", *arguments],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": str(threads), "TMPDIR": arguments[1]},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the owner alone
+            )
+
+    def fork(self, memory_limit: int | None) -> tuple[int, Connection]:
+        with self._lock:
+            self._await_ready()
+            ours, theirs = Pipe()
+            with theirs:
+                pid = self._ask("fork", memory_limit, handle=theirs.fileno())
+            self._children.add(pid)
+        return pid, ours
+
+    def end(self, pid: int) -> int:
+        """Kill a child and all that it started; returns its exit code."""
+        with self._lock:
+            code = self._ask("end", pid)
+            self._children.remove(pid)
+        return code
+
+    def wait_for(self, connection: Connection, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not self.abort.is_set():
+            if connection.poll(POLL_SECONDS):
+                return True
+            if time.monotonic() > deadline:
+                return False
+        raise AbortedError
+
+    def close(self) -> None:
+        self._control.close()
+        if not self._ready:
+            self._process.kill()
+        if self._process.wait() != 0:
+            for pid in self._children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+        self._children.clear()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _await_ready(self) -> None:
+        if self._ready:
+            return
+        if not self.wait_for(self._control, IMPORT_TIMEOUT):
+            raise TuneryError(f"TVM did not load within {IMPORT_TIMEOUT} s")
+        try:
+            self._ready = self._control.recv() == "ready"
+        except EOFError:
+            if self._process.wait() == -signal.SIGKILL:
+                raise WarmParentLostError from None
+            log = (self.scratch / "zygote.log").read_text(errors="replace").strip()
+            raise TuneryError(f"TVM did not load: {log.rpartition(chr(10))[2]}") from None
+
+    def _ask(self, request: str, argument: int | None, handle: int | None = None) -> int:
+        try:
+            self._control.send((request, argument))
+            if handle is not None:
+                send_handle(self._control, handle, self._process.pid)
+            return int(self._control.recv())
+        except (EOFError, OSError) as error:
+            raise WarmParentLostError from error
+
+
+class Child:
+    """One process, forked when first needed and again after each crash or time-out."""
+
+    def __init__(self, parent: WarmParent, memory_limit: int | None = None) -> None:
+        self._parent = parent
+        self._memory_limit = memory_limit
+        self._process: tuple[int, Connection] | None = None
+        self.calls = 0
+
+    def call(self, function: str, *arguments: object, timeout: float) -> Any:
+        """Run `module:function`, named so that the caller need not import it, or TVM."""
+        self._process = self._process or self._parent.fork(self._memory_limit)
+        _, connection = self._process
+        self.calls += 1
+        try:
+            connection.send((function, arguments))
+            if not self._parent.wait_for(connection, timeout):
+                raise ChildTimeoutError(f"took more than {timeout:g} s")
+            outcome, value = connection.recv()
+        except (EOFError, ConnectionError):
+            raise ChildCrashedError(f"TVM crashed: {self.close()}") from None
+        except (AbortedError, ChildTimeoutError):
+            self.close()
+            raise
+        if outcome == "returned":
+            return value
+        raise value if outcome == "refused" else ChildError(value)
+
+    def close(self) -> str:
+        """End the process, and say how it ended."""
+        if self._process is None:
+            return "never started"
+        (pid, connection), self._process, self.calls = self._process, None, 0
+        with connection:
+            ending = describe_exit(self._parent.end(pid))
+        log = self._parent.scratch / f"{pid}.log"
+        lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+        log.unlink(missing_ok=True)
+        complaint = next((line for line in lines if "ERROR" in line or "what():" in line), None)
+        return f"{ending} ({complaint.strip()[:200]})" if complaint else ending
+
+
+def call_once(
+    parent: WarmParent,
+    function: str,
+    *arguments: object,
+    timeout: float,
+    memory_limit: int | None = None,
+) -> Any:
+    """Run a function in a process of its own."""
+    with contextlib.closing(Child(parent, memory_limit)) as child:
+        return child.call(function, *arguments, timeout=timeout)
+
+
+class Pool:
+    # TVM and LLVM keep some memory from every build.
+    CALLS_PER_CHILD = 400
+
+    def __init__(self, parent: WarmParent, size: int, memory_limit: int) -> None:
+        self.size = size
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        for _ in range(size):
+            self._idle.put(Child(parent, memory_limit))
+
+    def map(self, work: Callable[[Child, Item], Result], items: Iterable[Item]) -> list[Result]:
+        def run(item: Item) -> Result:
+            child = self._idle.get()
+            try:
+                if child.calls >= self.CALLS_PER_CHILD:
+                    child.close()
+                return work(child, item)
+            finally:
+                self._idle.put(child)
+
+        with ThreadPoolExecutor(self.size) as executor:
+            return list(executor.map(run, items))

@@ -1,0 +1,127 @@
+"""Deciding which kernel is best. None wins without passing every case and a fair race."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunery.db.leases import Champion, Progress
+from tunery.db.trials import NewTrial, StoredRecord, Trials
+from tunery.jobs import TrialStatus
+from tunery.workers.compiler import Compiler
+from tunery.workers.measurers.local import LocalMeasurer, MeasurerError
+from tunery.workers.messages import Verdict
+
+# A candidate this many times slower than the best is timed only briefly.
+CUTOFF_FACTOR = 3
+# And one this many times slower, and over the minimum, is stopped.
+HANG_FACTOR = 10
+MINIMUM_LIMIT = 1.0
+# A challenger must win by this much, or noise alone would keep changing the record.
+MARGIN = 0.995
+
+
+@dataclass(frozen=True)
+class Entrant:
+    trial: NewTrial | int
+    binary: bytes
+
+
+class Referee:
+    def __init__(
+        self, measurer: LocalMeasurer, compiler: Compiler, trials: Trials, cases: Path, limit: float
+    ) -> None:
+        """`limit` is how long one run may take while there is no best to compare with."""
+        self._measurer = measurer
+        self._compiler = compiler
+        self._trials = trials
+        self._cases = cases
+        self._longest = limit
+        self._checked: dict[int, bytes] = {}  # stored leaders that have passed in this job
+
+    def measure(self, trial: NewTrial, binary: bytes, best_s: float | None) -> None:
+        cutoff = CUTOFF_FACTOR * best_s if best_s else math.inf
+        verdict = self._measurer.measure(self._cases, self._limit(best_s), cutoff, binary)
+        trial.status, trial.cause, trial.latency_s = (
+            verdict.status,
+            verdict.cause,
+            verdict.latency_s,
+        )
+
+    def passes(self, entrant: Entrant, progress: Progress) -> bool:
+        verdict = self._measurer.check(self._cases, self._longest, entrant.binary)
+        if not verdict.ok:
+            _disqualify(entrant.trial, verdict, progress)
+        elif isinstance(entrant.trial, NewTrial):
+            entrant.trial.verified = True
+        return verdict.ok
+
+    def stored_entrants(self, trial_ids: Sequence[int], progress: Progress) -> list[Entrant]:
+        """Build stored trials again, and keep those that still pass."""
+        self._checked = {i: binary for i, binary in self._checked.items() if i in trial_ids}
+        missing = [trial_id for trial_id in trial_ids if trial_id not in self._checked]
+        built = self._compiler.build([self._trials.trace(trial_id) for trial_id in missing])
+        for trial_id, binary in zip(missing, built, strict=True):
+            if isinstance(binary, bytes) and self.passes(Entrant(trial_id, binary), progress):
+                self._checked[trial_id] = binary
+        return [Entrant(i, self._checked[i]) for i in trial_ids if i in self._checked]
+
+    def crown(
+        self,
+        entrants: Sequence[Entrant],
+        record: StoredRecord | None,
+        seconds: float,
+        progress: Progress,
+    ) -> float | None:
+        """Race checked entrants for the record. Returns the winner's time in this race."""
+        times = dict(self._race(entrants, seconds, progress))
+        holder = record.trial_id if record and record.trial_id not in progress.retracted else None
+        raced = {entrants[place].trial for place in times if isinstance(entrants[place].trial, int)}
+        if not times or (holder is not None and holder not in raced):
+            return None  # a holder that could not race today, on a busy machine say, stays
+
+        def handicapped(place: int) -> float:
+            return times[place] * (MARGIN if entrants[place].trial == holder else 1)
+
+        place = min(times, key=handicapped)
+        winner, latency = entrants[place].trial, times[place]
+        if record and record.latency_s and winner == holder:
+            progress.champion = Champion(winner, min(latency, record.latency_s))
+        else:
+            progress.champion = Champion(winner, latency)
+        return latency
+
+    def _race(
+        self, entrants: Sequence[Entrant], seconds: float, progress: Progress
+    ) -> Iterable[tuple[int, float]]:
+        if not entrants:
+            return
+        binaries = [entrant.binary for entrant in entrants]
+        try:
+            yield from enumerate(self._measurer.race(self._cases, self._longest, seconds, binaries))
+        except MeasurerError:
+            # One of them fails only now and then. Alone, each can be blamed or cleared.
+            for place, entrant in enumerate(entrants):
+                try:
+                    yield (
+                        place,
+                        self._measurer.race(self._cases, self._longest, seconds, [entrant.binary])[
+                            0
+                        ],
+                    )
+                except MeasurerError:
+                    cause = "the kernel crashed or hung when it was run again and again"
+                    _disqualify(entrant.trial, Verdict(TrialStatus.CRASHED, cause), progress)
+
+    def _limit(self, best_s: float | None) -> float:
+        if best_s is None:
+            return self._longest
+        return min(self._longest, max(MINIMUM_LIMIT, HANG_FACTOR * best_s))
+
+
+def _disqualify(trial: NewTrial | int, verdict: Verdict, progress: Progress) -> None:
+    if isinstance(trial, NewTrial):
+        trial.status, trial.cause = verdict.status, verdict.cause
+        trial.latency_s, trial.verified = None, False
+    elif verdict.status != TrialStatus.TIMED_OUT:
+        progress.retracted[trial] = verdict.status, verdict.cause

@@ -1,0 +1,39 @@
+"""One statistic for every time that Tunery reports, and NumPy timed by it."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from tunery.workers.inputs import INPUT_STYLES, draw
+from tunery.workloads.operator import Operator
+
+# Runs are timed in windows at least this long.
+WINDOW_SECONDS = 0.002
+NUMPY_SECONDS = 0.6
+
+
+def typical(windows: Sequence[float]) -> float:
+    """The lower quartile: other work on the machine only ever adds time."""
+    return float(np.quantile(windows, 0.25))
+
+
+def time_numpy(operator: Operator) -> float:
+    """Run it in a process of its own: OpenBLAS's threads and TVM's both spin when idle."""
+    random = np.random.default_rng(0)
+    inputs = [draw(random, spec, INPUT_STYLES[1]) for spec in operator.inputs()]
+    out = np.empty(operator.output_shape(), operator.dtype)
+    windows: list[float] = []
+    calls = 1
+    deadline = time.perf_counter() + NUMPY_SECONDS
+    while len(windows) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(calls):
+            operator.library_call(*inputs, out=out)
+        elapsed = time.perf_counter() - start
+        if elapsed < WINDOW_SECONDS and not windows:
+            calls *= 2
+        else:
+            windows.append(elapsed / calls)
+    # The first half is warm-up, while the system spreads OpenBLAS's threads over the cores.
+    return typical(windows[len(windows) // 2 :])

@@ -1,0 +1,239 @@
+"""One job's slices: what a worker does between taking a lease and committing."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from random import Random
+
+from tunery.db.leases import Champion, Progress
+from tunery.db.store import Store
+from tunery.db.trials import NewTrial, StoredRecord, TaskKey
+from tunery.jobs import Job, RuleReport, Timing, TrialStatus
+from tunery.search.candidates import Candidate, Observation, Proposal
+from tunery.search.strategy import Pick, Search
+from tunery.settings import Settings
+from tunery.workers.learning import Learner
+from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
+from tunery.workers.referee import Entrant, Referee
+from tunery.workers.workshop import Workshop
+from tunery.workloads.catalog import Workload
+from tunery.workloads.function import Function
+from tunery.workloads.operator import Operator
+
+ROUND_SIZE = 8
+SLICE_SECONDS = 4.0
+# With no result after this many trials, the fault is not in the choice of candidates.
+HOPELESS_TRIALS = 32
+CHALLENGERS = 2
+# A new trial within this factor of the record is raced against it.
+CHALLENGE_FACTOR = 1.01
+FINALISTS = 5
+RACE_SECONDS = 0.15
+FINAL_RACE_SECONDS = 0.6
+# Kept back from a time budget for the final race and for timing NumPy.
+FINISH_SECONDS = 2.0
+# The slowest that a right kernel is expected to be, in seconds an operation.
+SLOWEST_OPERATION = 1e-8
+
+
+class Tuning:
+    """Holds only what is costly to make again. The job's state is in the store."""
+
+    def __init__(
+        self,
+        job: Job,
+        workload: Workload,
+        function: Function,
+        target: ResolvedTarget,
+        store: Store,
+        workshop: Workshop,
+        settings: Settings,
+    ) -> None:
+        assert target.cpu is not None
+        self._job_id = job.id
+        self._operator = workload if isinstance(workload, Operator) else None
+        self._runnable = target.device is not None
+        self._trials = store.trials
+        self._workshop = workshop
+        self._run_timeout = settings.run_timeout
+        title = job.title if self._operator else function.title
+        workload_id, self._function = store.trials.intern_workload(
+            function, title, job.workload if self._operator else None
+        )
+        model = target.device.model if target.device else None
+        setup_id = store.trials.intern_setup(target.kind, target.target, model, target.cpu.threads)
+        self.task = TaskKey(workload_id, setup_id)
+        self._compiler = workshop.compiler(TaskSpec(self._function, target.target, target.cpu))
+        offers = self._compiler.offers()
+        self.rules = [RuleReport(rule=offer.rule, declined=offer.declined) for offer in offers]
+        self._search = Search(self._compiler, offers)
+        self._learner = Learner(store.trials, target.kind, self.task)
+        self._seconds_per_trial: float | None = None
+
+    def close(self) -> None:
+        if "_cases" in vars(self):
+            self._cases.unlink(missing_ok=True)
+
+    def advance(self, job: Job, slice_start: float) -> Progress:
+        progress = Progress()
+        record = self._trials.record(self.task)
+        if job.trials == 0:
+            if record is None:
+                self._predict(progress)
+            progress.finished = True
+            return progress
+        history = self._trials.history(self.task)
+        deadline = math.inf
+        if job.seconds is not None:
+            reserve = min(FINISH_SECONDS, job.seconds / 5)
+            deadline = slice_start + job.seconds - job.seconds_used - reserve
+        count = self._round_size(job, record, deadline)
+        hopeless = record is None and job.trials_done >= HOPELESS_TRIALS
+        if count and not hopeless:
+            self._round(job, history, record, count, deadline, progress)
+        if not progress.trials:
+            self._finish(history, record, progress)
+        return progress
+
+    @cached_property
+    def _cases(self) -> Path:
+        return self._workshop.make_cases(self._job_id, self._function, self._operator)
+
+    @cached_property
+    def _referee(self) -> Referee:
+        limit = max(self._run_timeout, SLOWEST_OPERATION * self._function.flops)
+        return Referee(self._workshop.measurer, self._compiler, self._trials, self._cases, limit)
+
+    def _round_size(self, job: Job, record: StoredRecord | None, deadline: float) -> int:
+        builders = self._workshop.pool.size
+        if self._seconds_per_trial is None:
+            # A short first round, so that there is soon a record to show.
+            in_time = time.monotonic() < deadline or job.trials_done == 0
+            count = (builders if record is None else max(builders, ROUND_SIZE // 2)) * in_time
+        else:
+            affordable = min(SLICE_SECONDS, deadline - time.monotonic()) / self._seconds_per_trial
+            count = min(max(ROUND_SIZE, 2 * builders), max(0, round(affordable)))
+            if deadline - time.monotonic() > self._seconds_per_trial:
+                count = max(count, 1)
+        return count if job.trials is None else min(count, max(0, job.trials - job.trials_done))
+
+    def _round(
+        self,
+        job: Job,
+        history: dict[int, Observation],
+        record: StoredRecord | None,
+        count: int,
+        deadline: float,
+        progress: Progress,
+    ) -> None:
+        referee = self._referee
+        start = time.monotonic()
+        picks = self._search.next_round(
+            list(history.values()),
+            count,
+            lambda: self._learner.scorer(len(history)),
+            Random(f"{job.seed} {len(history)}"),
+        )
+        best_s = record.latency_s if record else None
+        entrants = self._try(picks, best_s, deadline, progress)
+        challengers: list[Entrant] = []
+        for latency, entrant in sorted(entrants, key=lambda pair: pair[0]):
+            if len(challengers) == CHALLENGERS or (best_s and latency > CHALLENGE_FACTOR * best_s):
+                break
+            if referee.passes(entrant, progress):
+                challengers.append(entrant)
+        if challengers:
+            holder = referee.stored_entrants([record.trial_id] if record else [], progress)
+            referee.crown([*holder, *challengers], record, RACE_SECONDS, progress)
+        if progress.trials:
+            self._seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
+
+    def _try(
+        self, picks: Sequence[Pick], best_s: float | None, deadline: float, progress: Progress
+    ) -> list[tuple[float, Entrant]]:
+        """Build and measure. Returns those that gave the right result, with their times."""
+        timed = []
+        for trial, binary in self._build(picks):
+            if binary is not None:
+                if progress.trials and time.monotonic() > deadline:
+                    continue
+                self._referee.measure(trial, binary, best_s)
+                if trial.latency_s:
+                    timed.append((trial.latency_s, Entrant(trial, binary)))
+                    best_s = min(trial.latency_s, best_s or math.inf)
+            progress.trials.append(trial)
+        return timed
+
+    def _build(self, picks: Sequence[Pick]) -> Iterator[tuple[NewTrial, bytes | None]]:
+        traces = [pick.candidate.trace for pick in picks if isinstance(pick.candidate, Candidate)]
+        binaries = iter(self._compiler.build(traces, link=self._runnable))
+        for pick in picks:
+            if isinstance(pick.candidate, Candidate):
+                built = next(binaries)
+            else:
+                built = Verdict(TrialStatus.BUILD_FAILED, pick.candidate.cause)
+            if isinstance(built, Verdict):
+                yield NewTrial(pick.candidate, built.status, built.cause, score=pick.score), None
+            else:
+                yield NewTrial(pick.candidate, TrialStatus.OK, score=pick.score), built
+
+    def _finish(
+        self, history: dict[int, Observation], record: StoredRecord | None, progress: Progress
+    ) -> None:
+        """Race the fastest trials once more, with the last resort if none of them will do."""
+        referee = self._referee
+        times = {i: seen.latency_s for i, seen in history.items() if seen.latency_s}
+        leaders = [record.trial_id] if record else []
+        leaders += [i for i in sorted(times, key=times.__getitem__) if i not in leaders]
+        # Slow kernels get a shorter final: each finalist runs a dozen times or more.
+        size = FINALISTS if not record or (record.latency_s or 0) < 0.05 else 2
+        finalists: list[Entrant] = []
+        while leaders and not finalists:
+            finalists, leaders = referee.stored_entrants(leaders[:size], progress), leaders[size:]
+        has_record = record is not None and record.trial_id not in progress.retracted
+        if not finalists and not has_record:
+            picks = [Pick(c) for c in self._compiler.schedule(self._search.last_resorts())]
+            tried = self._try(picks, None, math.inf, progress)
+            finalists = [entrant for _, entrant in tried if referee.passes(entrant, progress)]
+        latency = referee.crown(finalists, record, FINAL_RACE_SECONDS, progress)
+        if latency and self._operator and self._operator.in_numpy():
+            numpy_s = self._workshop.time_numpy(self._operator)
+            progress.speed_vs_numpy = numpy_s / latency if numpy_s else None
+        if not progress.champion and not has_record:
+            progress.error = _no_result(progress)
+        self._learner.retrain(len(history))
+        progress.finished = True
+
+    def _predict(self, progress: Progress) -> None:
+        """Time nothing: take the best predicted guess that builds and, if it can run, passes."""
+        if stored := self._trials.record(self.task, Timing.NONE):
+            progress.champion = Champion(stored.trial_id, None, Timing.NONE)
+            return
+        proposals = [*self._search.guesses(), *self._search.last_resorts()]
+        for _, guesses in itertools.groupby(proposals, key=lambda proposal: proposal.rule):
+            for pick in self._ranked(list(guesses)):
+                [(trial, binary)] = self._build([pick])
+                progress.trials.append(trial)
+                if binary is None:
+                    continue
+                if not self._runnable or self._referee.passes(Entrant(trial, binary), progress):
+                    progress.champion = Champion(trial, None, Timing.NONE)
+                    return
+        progress.error = _no_result(progress)
+
+    def _ranked(self, proposals: Sequence[Proposal]) -> list[Pick]:
+        results = self._compiler.schedule(proposals)
+        candidates = [result for result in results if isinstance(result, Candidate)]
+        scorer = self._learner.scorer(0)
+        if scorer is None or not candidates:
+            return [Pick(result) for result in results]
+        scores = scorer([candidate.features for candidate in candidates])
+        return sorted(map(Pick, candidates, scores), key=lambda pick: -(pick.score or 0))
+
+
+def _no_result(progress: Progress) -> str:
+    cause = progress.trials[-1].cause if progress.trials else "no rule applies"
+    return f"no schedule worked, not even the function as written: {cause}"

@@ -1,0 +1,182 @@
+"""The search worker: takes a job's lease, runs a slice, commits it."""
+
+import contextlib
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+from sqlalchemy.exc import OperationalError
+
+from tunery.db.leases import JOBS_TAKING_TURNS, Lease, LeaseLostError, Progress
+from tunery.db.store import Store
+from tunery.errors import TuneryError, summary_of
+from tunery.jobs import Job
+from tunery.settings import Settings
+from tunery.workers.cpu_lock import cpu_lock
+from tunery.workers.processes import AbortedError, WarmParentLostError
+from tunery.workers.tuning import Tuning
+from tunery.workers.workshop import Workshop
+from tunery.workloads.catalog import parse_workload
+
+logger = logging.getLogger(__name__)
+
+IDLE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
+
+
+class NoMeasurerError(Exception):
+    """The message says what the job waits for."""
+
+
+class Worker:
+    """Run `serve` or `run_job` on one thread; `stop` and `wake` may be called from any."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        make_workshop: Callable[[Settings, threading.Event], Workshop] = Workshop,
+    ) -> None:
+        self.token = uuid.uuid4().hex
+        self._store = store
+        self._settings = settings
+        self._stopping = threading.Event()
+        self._abort = threading.Event()
+        self._wake = threading.Event()
+        self._make_workshop = make_workshop
+        self._workshop = make_workshop(settings, self._abort)
+        self._tunings: dict[str, Tuning] = {}
+
+    def wake(self) -> None:
+        """A job has been queued."""
+        self._wake.set()
+
+    def stop(self) -> None:
+        """Drop the slice under way, and queue its job again."""
+        self._stopping.set()
+        self._abort.set()
+        self._wake.set()
+
+    def close(self) -> None:
+        self._workshop.close()
+
+    def serve(self) -> None:
+        """Give every job a slice in turn, until stopped."""
+        leases = self._store.leases
+        leases.unpark_all()
+        while not self._stopping.is_set():
+            self._wake.clear()
+            try:
+                self._forget_finished()
+                turns = (Lease(job_id, self.token) for job_id in leases.next_in_turn())
+                if lease := next(filter(leases.take, turns), None):
+                    with self._holding(lease):
+                        self._slice(lease, may_wait=True)
+                    continue
+            except OperationalError:
+                logger.exception("the store failed; trying again")
+            self._wake.wait(IDLE_SECONDS)
+        for job_id in self._tunings:
+            if leases.take(lease := Lease(job_id, self.token)):
+                leases.release(lease, requeue=True)
+
+    def run_job(self, job_id: str) -> None:
+        """Run one job and no other, until it finishes or the worker is stopped."""
+        lease = Lease(job_id, self.token)
+        while self._unfinished(job_id):
+            if not self._store.leases.take(lease):
+                self._stopping.wait(IDLE_SECONDS / 5)
+                continue
+            with self._holding(lease):
+                while self._unfinished(job_id):
+                    self._slice(lease, may_wait=False)
+        self._forget_finished()
+
+    def _unfinished(self, job_id: str) -> bool:
+        return not self._stopping.is_set() and bool(self._store.leases.unfinished([job_id]))
+
+    @contextlib.contextmanager
+    def _holding(self, lease: Lease) -> Iterator[None]:
+        """Keep the lease alive, and abort the work as soon as it is lost."""
+        done = threading.Event()
+
+        def heartbeat() -> None:
+            while not done.wait(min(HEARTBEAT_SECONDS, self._settings.lease_seconds / 4)):
+                try:
+                    self._store.leases.renew(lease)
+                except LeaseLostError:
+                    self._abort.set()
+                except OperationalError:
+                    logger.warning("job %s: its lease could not be renewed", lease.job_id)
+
+        thread = threading.Thread(target=heartbeat, name="lease", daemon=True)
+        thread.start()
+        try:
+            yield
+        except (AbortedError, LeaseLostError):
+            pass
+        except WarmParentLostError:
+            logger.warning("the build processes have died; starting new ones")
+            self._workshop.close()
+            self._tunings.clear()
+            self._workshop = self._make_workshop(self._settings, self._abort)
+        finally:
+            done.set()
+            thread.join()
+            self._abort.clear()
+            if self._stopping.is_set():
+                self._abort.set()
+            self._store.leases.release(lease, requeue=self._stopping.is_set())
+
+    def _slice(self, lease: Lease, may_wait: bool) -> None:
+        leases = self._store.leases
+
+        def say_waiting() -> None:
+            leases.set_waiting(lease, "the CPU, which another Tunery process is using")
+
+        with contextlib.ExitStack() as stack:
+            start = time.monotonic()
+            try:
+                stack.enter_context(cpu_lock(self._settings.cpu_lock, self._abort, say_waiting))
+                start = time.monotonic()
+                job = self._store.jobs.get(lease.job_id)
+                tuning = self._tuning(job)
+                leases.begin(lease, tuning.task, tuning.rules)
+                progress = tuning.advance(job, start)
+            except NoMeasurerError as missing:
+                if may_wait:
+                    return leases.park(lease, str(missing))
+                progress = Progress(error=f"target: it needs {missing}, and none is attached")
+            except TuneryError as error:
+                progress = Progress(error=str(error))
+            except (AbortedError, LeaseLostError, WarmParentLostError, OperationalError):
+                raise
+            except Exception as error:
+                logger.exception("job %s failed", lease.job_id)
+                cause = f"{type(error).__name__}: {summary_of(error)}"
+                progress = Progress(error=f"internal error: {cause}")
+            progress.seconds = time.monotonic() - start
+            return leases.commit(lease, progress)
+
+    def _tuning(self, job: Job) -> Tuning:
+        if job.id not in self._tunings:
+            workload = parse_workload(self._store.leases.workload_request(job.id))
+            function = self._workshop.load(workload)
+            target = self._workshop.resolve(job.target)
+            if target.device is None and job.trials != 0:
+                raise NoMeasurerError(f"a measurer for {target.description}")
+            if target.cpu is None:
+                raise TuneryError(f"there are no schedule rules for {target.kind}", "target")
+            if len(self._tunings) >= JOBS_TAKING_TURNS:
+                self._tunings.pop(next(iter(self._tunings))).close()
+            self._tunings[job.id] = Tuning(
+                job, workload, function, target, self._store, self._workshop, self._settings
+            )
+        return self._tunings[job.id]
+
+    def _forget_finished(self) -> None:
+        if self._tunings:
+            for job_id in set(self._tunings) - self._store.leases.unfinished(list(self._tunings)):
+                self._tunings.pop(job_id).close()

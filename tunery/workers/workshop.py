@@ -1,0 +1,101 @@
+"""All of a worker's processes, and the calls that each need a fresh one."""
+
+import threading
+from pathlib import Path
+
+from tunery.errors import InvalidError, TuneryError
+from tunery.settings import Settings
+from tunery.targets import TargetSpec
+from tunery.workers.compiler import Compiler
+from tunery.workers.inputs import INPUT_STYLES
+from tunery.workers.measurers.local import LocalMeasurer
+from tunery.workers.messages import ResolvedTarget, TaskSpec
+from tunery.workers.processes import (
+    ChildCrashedError,
+    ChildError,
+    ChildTimeoutError,
+    Pool,
+    WarmParent,
+    call_once,
+)
+from tunery.workloads.catalog import Workload
+from tunery.workloads.function import Function
+from tunery.workloads.operator import Operator
+
+MAX_BUILD_PROCESSES = 16
+BUILD_MEMORY_BYTES = 4 << 30
+NUMPY_TIMEOUT = 5
+
+
+class Workshop:
+    def __init__(self, settings: Settings, abort: threading.Event) -> None:
+        self._settings = settings
+        self._parent = WarmParent(settings.threads, abort)
+        size = min(settings.threads, MAX_BUILD_PROCESSES)
+        self.pool = Pool(self._parent, size, BUILD_MEMORY_BYTES)
+        self.measurer = LocalMeasurer(self._parent, settings.threads)
+
+    def close(self) -> None:
+        self._parent.close()
+
+    def compiler(self, spec: TaskSpec) -> Compiler:
+        return Compiler(self.pool, spec, self._settings.build_timeout)
+
+    def load(self, workload: Workload) -> Function:
+        try:
+            function: Function = call_once(
+                self._parent,
+                "tunery.workloads.loading:load",
+                workload,
+                self._settings.max_tensor_bytes,
+                timeout=self._settings.build_timeout,
+                memory_limit=BUILD_MEMORY_BYTES,
+            )
+        except ChildError as error:
+            raise InvalidError(f"TVM cannot load the function: {error}", "workload") from None
+        return function
+
+    def resolve(self, target: TargetSpec) -> ResolvedTarget:
+        try:
+            resolved: ResolvedTarget = call_once(
+                self._parent,
+                "tunery.workers.preparing:resolve_target",
+                target,
+                self.measurer.device,
+                timeout=self._settings.build_timeout,
+            )
+        except ChildError as error:
+            raise InvalidError(f"TVM refuses the target: {error}", "target") from None
+        return resolved
+
+    def make_cases(self, name: str, function: Function, operator: Operator | None) -> Path:
+        """Write the cases that the function's kernels must pass. The caller deletes the file."""
+        path = self._parent.scratch / f"{name}.npz"
+        problem = ""
+        for style in INPUT_STYLES:
+            try:
+                if call_once(
+                    self._parent,
+                    "tunery.workers.reference:write_cases",
+                    *(function, operator, self.measurer.device, style, path),
+                    timeout=self._settings.reference_timeout,
+                ):
+                    return path
+                problem = "its results are not finite on any of the random inputs tried"
+            except ChildCrashedError as error:
+                problem = f"running it on random inputs failed: {error}"
+            except ChildTimeoutError as error:
+                problem = f"running it unscheduled {error} (TUNERY_REFERENCE_TIMEOUT)"
+                break
+            except ChildError as error:
+                problem = f"it does not build or run on this CPU: {error}"
+                break
+        raise TuneryError(f"the function cannot be checked: {problem}", "workload")
+
+    def time_numpy(self, operator: Operator) -> float | None:
+        """None where NumPy is too slow to wait for, as it is on large float16 products."""
+        try:
+            name = "tunery.workers.timing:time_numpy"
+            return float(call_once(self._parent, name, operator, timeout=NUMPY_TIMEOUT))
+        except ChildTimeoutError:
+            return None

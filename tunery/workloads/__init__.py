@@ -1,0 +1,1 @@
+"""What can be tuned: the operator catalog and TIR functions."""

@@ -1,0 +1,39 @@
+"""Every kind of workload that a request can hold."""
+
+from typing import Annotated, Any, get_args
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from tunery.workloads.conv2d import Conv2d
+from tunery.workloads.elementwise import Elementwise
+from tunery.workloads.fields import fold_keys
+from tunery.workloads.matmul import Matmul
+from tunery.workloads.operator import Operator
+from tunery.workloads.reduce import Reduce
+from tunery.workloads.tir import TirFunction
+
+CatalogOperator = Matmul | Conv2d | Elementwise | Reduce
+
+OPERATORS: dict[str, type[Operator]] = {
+    get_args(operator.model_fields["op"].annotation)[0]: operator
+    for operator in get_args(CatalogOperator)
+}
+
+
+def _fold_operator_name(data: Any) -> Any:
+    if isinstance(data, dict):
+        data = fold_keys(data)
+        if isinstance(data.get("op"), str):
+            data["op"] = data["op"].strip().lower()
+    return data
+
+
+Workload = Annotated[
+    CatalogOperator | TirFunction, Field(discriminator="op"), BeforeValidator(_fold_operator_name)
+]
+
+_WORKLOAD: TypeAdapter[Workload] = TypeAdapter(Workload)
+
+
+def parse_workload(data: object) -> Workload:
+    return _WORKLOAD.validate_python(data)

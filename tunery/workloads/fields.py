@@ -1,0 +1,105 @@
+"""Field types that accept values as people type them."""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tunery.errors import InvalidError, brief
+
+MAX_RANK = 8
+MAX_EXTENT = 2**31 - 1
+
+_DTYPE_NAMES = {
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "single"), "float32"),
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+}
+
+
+class Fields(BaseModel):
+    """A model whose keys are matched without regard to case, and that refuses unknown ones."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = fold_keys(data)
+        for key in data:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(key[:40], cls.model_fields, n=1)
+                hint = f"did you mean {close[0]}? " if close else ""
+                known = ", ".join(cls.model_fields)
+                raise InvalidError(f"unknown field; {hint}the fields are {known}", key[:80])
+        return data
+
+
+def fold_keys(data: dict[str, Any]) -> dict[str, Any]:
+    folded: dict[str, Any] = {}
+    for key, value in data.items():
+        name = key.strip().lower().replace("-", "_")
+        if name in folded:
+            raise InvalidError("given twice", name[:80])
+        folded[name] = value
+    return folded
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise InvalidError(f"should be a number (got {str(value).lower()})")
+    return value
+
+
+def _dtype(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    name = value.strip().lower().removeprefix("np.").removeprefix("torch.")
+    if name == "float":
+        raise InvalidError("'float' is 32 bits in C and 64 in NumPy; write float32 or float64")
+    return _DTYPE_NAMES.get(name, name)
+
+
+def _integers(value: Any) -> Any:
+    """Read `3`, `3x3`, `3,3`, `(3, 3)` and `[3, 3]` as lists."""
+    if isinstance(value, str):
+        parts = re.findall(r"[^\s,xX\N{MULTIPLICATION SIGN}]+", value.strip().strip("[]()"))
+        if any(re.fullmatch(r"0\d+", part) for part in parts):
+            raise InvalidError(f"{brief(value)} is ambiguous: write no thousands separators")
+        return parts
+    return [value] if isinstance(value, int | float) else value
+
+
+def _repeated_to(length: int) -> Callable[[Any], Any]:
+    def repeat(value: Any) -> Any:
+        items = _integers(value)
+        if isinstance(items, list | tuple) and items and length % len(items) == 0:
+            return list(items) * (length // len(items))
+        return items
+
+    return repeat
+
+
+Number = BeforeValidator(_not_boolean)
+Lowercase = BeforeValidator(lambda v: v.strip().lower() if isinstance(v, str) else v)
+Uppercase = BeforeValidator(lambda v: v.strip().upper() if isinstance(v, str) else v)
+
+Extent = Annotated[int, Field(ge=1, le=MAX_EXTENT), Number]
+Margin = Annotated[int, Field(ge=0, le=MAX_EXTENT), Number]
+Shape = Annotated[tuple[Extent, ...], Field(max_length=MAX_RANK), BeforeValidator(_integers)]
+Axes = Annotated[
+    tuple[Annotated[int, Number], ...], Field(max_length=MAX_RANK), BeforeValidator(_integers)
+]
+Pair = Annotated[
+    tuple[Extent, Extent],
+    BeforeValidator(_repeated_to(2), json_schema_input_type=Extent | tuple[Extent, Extent]),
+]
+Margins = Annotated[
+    tuple[Margin, Margin, Margin, Margin],
+    BeforeValidator(_repeated_to(4), json_schema_input_type=Margin | list[Margin]),
+]
+DType = Annotated[Literal["float16", "float32", "float64"], BeforeValidator(_dtype)]

@@ -1,0 +1,129 @@
+"""Turning a workload into a checked TIR function. TVM may crash here: use a disposable process."""
+
+import re
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tunery.errors import InvalidError, brief, summary_of
+from tunery.tvm_compat import as_looked_up, nodes_of
+from tunery.workloads.catalog import Workload
+from tunery.workloads.function import Function
+from tunery.workloads.inspection import executions, spec_of, written_arguments
+from tunery.workloads.operator import Operator
+from tunery.workloads.tensors import DTYPES, check_size
+
+FIELD = "workload.module"
+
+# The operations that compute a value from their arguments and do nothing else.
+ALLOWED_CALLS = frozenset(
+    """
+    acos acosh asin asinh atan atan2 atanh ceil clz copysign cos cosh erf exp exp10 exp2 fabs floor
+    fma fmod hypot if_then_else isnan ldexp likely log log10 log1p log2 nearbyint nextafter popcount
+    pow q_multiply_shift q_multiply_shift_per_axis reinterpret round rsqrt sigmoid sin sinh sqrt tan
+    tanh trunc
+    """.split()  # noqa: SIM905
+)
+
+
+def load(workload: Workload, max_tensor_bytes: int) -> Function:
+    if isinstance(workload, Operator):
+        module = as_looked_up(workload.prim_func())
+    else:
+        module = _read(workload.module)
+        _check_contents(module)
+    function = module["main"]
+    arguments = tuple(spec_of(parameter) for parameter in function.params)
+    temporaries = [spec_of(buffer) for buffer in _temporaries(function)]
+    steps = sum(count for _, count in executions(function))
+    check_size([*arguments, *temporaries], steps, max_tensor_bytes)
+    if not isinstance(workload, Operator):
+        _check_bounds(module)
+    return Function(
+        structural_hash=str(tvm_ffi.structural_hash(module) % 2**64),
+        module=tvm.ir.save_json(module),
+        script=_script(module),
+        arguments=arguments,
+        flops=workload.flops() if isinstance(workload, Operator) else _flops(module, steps),
+    )
+
+
+def _read(text: str) -> Any:
+    try:
+        loaded = tvm.ir.load_json(text)
+    except Exception as error:
+        raise InvalidError(f"TVM cannot read it: {summary_of(error)}", FIELD) from None
+    if isinstance(loaded, tvm.IRModule):
+        functions = list(loaded.functions.values())
+        if len(functions) != 1 or not isinstance(functions[0], tirx.PrimFunc):
+            names = sorted(variable.name_hint for variable in loaded.get_global_vars())
+            raise InvalidError(
+                f"the module must hold one TIR function and no more; it holds {brief(names)}", FIELD
+            )
+    return as_looked_up(loaded)
+
+
+def _check_contents(module: Any) -> None:
+    function = module["main"]
+    for parameter in function.params:
+        if not tirx.is_buffer_var(parameter):
+            raise InvalidError(
+                f"argument {brief(parameter.name)} is not a tensor; pass a scalar as a tensor of "
+                "shape [], or fix its value with PrimFunc.specialize",
+                FIELD,
+            )
+    for buffer in [*function.params, *_temporaries(function)]:
+        _check_buffer(buffer)
+    for call in nodes_of(function.body, tvm.ir.Call):
+        name = str(getattr(call.op, "name", call.op))
+        if name.removeprefix("tirx.").removeprefix("prim.") not in ALLOWED_CALLS:
+            raise InvalidError(f"calls {brief(name)}; only arithmetic is allowed", FIELD)
+    keys = [statement.attr_key for statement in nodes_of(function.body, tirx.AttrStmt)]
+    for node in nodes_of(function.body, (tirx.For, s_tir.SBlock)):
+        keys += list(node.annotations)
+    for key in keys:
+        if key.startswith("pragma_import"):
+            raise InvalidError(f"imports code with {brief(key)}, which is not allowed", FIELD)
+    if not written_arguments(function):
+        raise InvalidError("the function writes to none of its arguments", FIELD)
+
+
+def _check_buffer(buffer: Any) -> None:
+    name = brief(buffer.name)
+    if not all(isinstance(extent, tirx.IntImm) for extent in buffer.shape):
+        raise InvalidError(
+            f"tensor {name} has a dynamic shape; fix its extents with PrimFunc.specialize", FIELD
+        )
+    if any(int(extent) < 1 for extent in buffer.shape):
+        shape = list(spec_of(buffer).shape)
+        raise InvalidError(f"tensor {name} has a zero or negative extent: {shape}", FIELD)
+    if str(buffer.dtype) not in DTYPES:
+        raise InvalidError(
+            f"tensor {name} has dtype {buffer.dtype}; choose from {', '.join(DTYPES)}", FIELD
+        )
+
+
+def _temporaries(function: Any) -> list[Any]:
+    in_blocks = [b for block in nodes_of(function.body, s_tir.SBlock) for b in block.alloc_buffers]
+    return in_blocks + [alloc.buffer for alloc in nodes_of(function.body, tirx.AllocBuffer)]
+
+
+def _check_bounds(module: Any) -> None:
+    try:
+        s_tir.analysis.OOBChecker()(module)
+    except Exception as error:
+        raise InvalidError(f"an access is out of bounds: {summary_of(error)}", FIELD) from None
+
+
+def _flops(module: Any, steps: float) -> float:
+    try:
+        return float(s_tir.analysis.estimate_tir_flops(module))
+    except tvm.error.InternalError:
+        return steps  # TVM's count covers only the statements that schedules work on
+
+
+def _script(module: Any) -> str:
+    """TVMScript that can be imported: TVM prints its imports as comments."""
+    return re.sub(r"^# (from tvm\b)", r"\1", module.script(), flags=re.MULTILINE) + "\n"

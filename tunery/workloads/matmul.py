@@ -1,0 +1,66 @@
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import ConfigDict, Field
+
+from tunery.workloads.fields import Extent
+from tunery.workloads.pointwise import WithEpilogue
+from tunery.workloads.tensors import Array, TensorSpec
+
+
+class Matmul(WithEpilogue):
+    """Matrix product: out[m, n] = a[m, k] @ b[k, n]."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"op": "matmul", "m": 512, "n": 512, "k": 512}]}
+    )
+
+    op: Literal["matmul"]
+    m: Extent = Field(description="Rows of the output.")
+    n: Extent = Field(description="Columns of the output.")
+    k: Extent = Field(description="Length of each sum.")
+    batch: Extent | None = Field(None, description="Gives a, b and out a leading axis.")
+    transpose_a: bool = Field(False, description="a is stored as [k, m].")
+    transpose_b: bool = Field(False, description="b is stored as [n, k].")
+
+    @property
+    def _leading(self) -> tuple[int, ...]:
+        return () if self.batch is None else (self.batch,)
+
+    def inputs(self) -> list[TensorSpec]:
+        a = (self.k, self.m) if self.transpose_a else (self.m, self.k)
+        b = (self.n, self.k) if self.transpose_b else (self.k, self.n)
+        return [
+            TensorSpec("a", self._leading + a, self.dtype),
+            TensorSpec("b", self._leading + b, self.dtype),
+            *self.bias_inputs(self.n),
+        ]
+
+    def output_shape(self) -> tuple[int, ...]:
+        return (*self._leading, self.m, self.n)
+
+    def flops(self) -> float:
+        return 2.0 * (self.batch or 1) * self.m * self.n * self.k
+
+    def compute(self, *inputs: Any) -> Any:
+        from tvm import te
+
+        a, b = inputs[:2]
+        k = te.reduce_axis((0, self.k), "k")
+
+        def product(*index: Any) -> Any:
+            *batch, i, j = index
+            left = a[(*batch, k, i) if self.transpose_a else (*batch, i, k)]
+            right = b[(*batch, j, k) if self.transpose_b else (*batch, k, j)]
+            return te.sum(left.astype(self.accumulator) * right.astype(self.accumulator), axis=k)
+
+        total = te.compute(self.output_shape(), product, name="matmul")
+        return self.compute_epilogue(total, inputs[2:], axis=-1)
+
+    def reference(self, *inputs: Array) -> Array:
+        return self.library_call(*inputs, out=np.empty(self.output_shape(), inputs[0].dtype))
+
+    def library_call(self, *inputs: Array, out: Array) -> Array:
+        a, b = inputs[:2]
+        np.matmul(a.mT if self.transpose_a else a, b.mT if self.transpose_b else b, out=out)
+        return self.reference_epilogue(out, inputs[2:], axis=-1)

@@ -1,0 +1,66 @@
+"""What every catalog operator provides."""
+
+from abc import abstractmethod
+from typing import Any
+
+from tunery.workloads.fields import DType, Fields
+from tunery.workloads.tensors import Array, TensorSpec
+
+
+class Operator(Fields):
+    """A handy way to make a TIR function, with a NumPy reference for it.
+
+    Only `compute` may import TVM: the API process uses everything else.
+    """
+
+    op: str
+    dtype: DType = "float32"
+
+    @classmethod
+    def example(cls) -> dict[str, Any]:
+        return dict(cls.model_json_schema()["examples"][0])
+
+    @abstractmethod
+    def inputs(self) -> list[TensorSpec]:
+        """The function's inputs, in order. The output is its last argument."""
+
+    @abstractmethod
+    def output_shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def flops(self) -> float: ...
+
+    @abstractmethod
+    def compute(self, *inputs: Any) -> Any:
+        """The output as a tensor expression."""
+
+    @abstractmethod
+    def reference(self, *inputs: Array) -> Array:
+        """The output by NumPy, in the precision of the inputs."""
+
+    def in_numpy(self) -> bool:
+        """Whether `library_call` is what a NumPy user would run, and so worth timing."""
+        return True
+
+    def library_call(self, *inputs: Array, out: Array) -> Array:
+        return self.reference(*inputs)
+
+    def tensors(self) -> list[TensorSpec]:
+        return [*self.inputs(), TensorSpec("out", self.output_shape(), self.dtype)]
+
+    @property
+    def accumulator(self) -> str:
+        """Sums of float16 are kept in float32, as the vendor libraries keep them."""
+        return "float32" if self.dtype == "float16" else self.dtype
+
+    def prim_func(self) -> Any:
+        from tvm import te
+
+        inputs = [te.placeholder(spec.shape, spec.dtype, spec.name) for spec in self.inputs()]
+        return te.create_prim_func([*inputs, self.compute(*inputs)])
+
+    def title(self) -> str:
+        """The words that `tunery tune` takes for this operator."""
+        fields = self.model_dump(mode="json", exclude_defaults=True, exclude={"op"})
+        words = (f"{key}={value}".replace(" ", "").lower() for key, value in fields.items())
+        return " ".join([self.op, *words])

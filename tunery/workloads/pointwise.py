@@ -1,0 +1,94 @@
+"""Scalar functions, each as a TIR expression and as NumPy."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from tunery.workloads.fields import Lowercase
+from tunery.workloads.operator import Operator
+from tunery.workloads.tensors import Array, TensorSpec
+
+
+class Pointwise(NamedTuple):
+    arity: int
+    tir: Callable[..., Any]  # takes the `tvm.te` module first
+    numpy: Callable[..., Array]
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _gelu(x: Array) -> Array:
+    from scipy.special import erf
+
+    return np.asarray(x * 0.5 * (1 + erf(x * math.sqrt(0.5))))
+
+
+def _tir_gelu(te: Any, x: Any) -> Any:
+    def constant(value: float) -> Any:
+        return te.const(value, x.ty.dtype)
+
+    return x * constant(0.5) * (constant(1) + te.erf(x * constant(math.sqrt(0.5))))
+
+
+FUNCTIONS = {
+    "add": Pointwise(2, lambda te, x, y: x + y, np.add),
+    "subtract": Pointwise(2, lambda te, x, y: x - y, np.subtract),
+    "multiply": Pointwise(2, lambda te, x, y: x * y, np.multiply),
+    "divide": Pointwise(2, lambda te, x, y: x / y, np.divide),
+    "maximum": Pointwise(2, lambda te, x, y: te.max(x, y), np.maximum),
+    "minimum": Pointwise(2, lambda te, x, y: te.min(x, y), np.minimum),
+    "abs": Pointwise(1, lambda te, x: te.abs(x), np.abs),
+    "negative": Pointwise(1, lambda te, x: -x, np.negative),
+    "exp": Pointwise(1, lambda te, x: te.exp(x), np.exp),
+    "log": Pointwise(1, lambda te, x: te.log(x), np.log),
+    "sqrt": Pointwise(1, lambda te, x: te.sqrt(x), np.sqrt),
+    "relu": Pointwise(
+        1, lambda te, x: te.max(x, te.const(0, x.ty.dtype)), lambda x: np.maximum(x, 0)
+    ),
+    "gelu": Pointwise(1, _tir_gelu, _gelu),
+    "sigmoid": Pointwise(1, lambda te, x: te.sigmoid(x), _sigmoid),
+    "silu": Pointwise(1, lambda te, x: x * te.sigmoid(x), lambda x: x * _sigmoid(x)),
+    "tanh": Pointwise(1, lambda te, x: te.tanh(x), np.tanh),
+}
+
+Activation = Annotated[Literal["none", "relu", "gelu", "sigmoid", "silu", "tanh"], Lowercase]
+
+
+class WithEpilogue(Operator):
+    """An operator followed by an optional bias and activation."""
+
+    bias: bool = Field(False, description="Add one value for each output column or channel.")
+    activation: Activation | None = Field("none", description="Applied after the bias.")
+
+    @property
+    def _activate(self) -> Pointwise | None:
+        return FUNCTIONS.get(self.activation or "none")
+
+    def bias_inputs(self, length: int) -> list[TensorSpec]:
+        return [TensorSpec("bias", (length,), self.dtype)] if self.bias else []
+
+    def compute_epilogue(self, total: Any, bias: tuple[Any, ...], axis: int) -> Any:
+        from tvm import te
+
+        if not bias and not self._activate and self.accumulator == self.dtype:
+            return total
+
+        def finish(*index: Any) -> Any:
+            value = total[index]
+            if bias:
+                value += bias[0][index[axis]].astype(self.accumulator)
+            if self._activate:
+                value = self._activate.tir(te, value)
+            return value.astype(self.dtype)
+
+        return te.compute(self.output_shape(), finish, name="out")
+
+    def reference_epilogue(self, total: Array, bias: tuple[Array, ...], axis: int) -> Array:
+        if bias:
+            total += bias[0].reshape(-1, *[1] * (total.ndim - 1 - axis % total.ndim))
+        return self._activate.numpy(total) if self._activate else total

@@ -1,0 +1,59 @@
+"""Tensor signatures, and the limits on a workload's size."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tunery.errors import InvalidError
+
+Array = NDArray[Any]
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+INTEGER_DTYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
+
+# Two minutes a run at 80 GFLOP/s: no search gets anywhere past that.
+MAX_FLOPS = 1e13
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TensorSpec":
+        return cls(data["name"], tuple(data["shape"]), data["dtype"])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+def epsilon(dtype: str) -> float:
+    """The spacing of a dtype's values at 1, and 0 for dtypes that do not round."""
+    return float(ml_dtypes.finfo(dtype).eps) if dtype in FLOAT_DTYPES else 0.0
+
+
+def check_size(tensors: Iterable[TensorSpec], flops: float, max_bytes: int) -> None:
+    total = sum(tensor.nbytes for tensor in tensors)
+    if total > max_bytes:
+        raise InvalidError(
+            f"the tensors need {total / 2**30:,.3f} GiB of memory, past the limit of "
+            f"{max_bytes / 2**30:,.3f} GiB (TUNERY_MAX_TENSOR_BYTES)",
+            "workload",
+        )
+    if flops > MAX_FLOPS:
+        raise InvalidError(
+            f"one run takes {flops:.2g} operations, past the limit of {MAX_FLOPS:.0g}", "workload"
+        )
