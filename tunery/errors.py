@@ -20,6 +20,8 @@ class TuneryError(Exception):
     """A failure whose message tells the user all there is to know; shown without a traceback."""
 
     def __init__(self, cause: str, field: str | None = None) -> None:
+        # A JSON key may hold half a surrogate pair, which no output could carry.
+        field = field and field.encode(errors="backslashreplace").decode()
         super().__init__(cause, field)
         self.cause = cause
         self.field = field

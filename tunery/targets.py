@@ -32,6 +32,10 @@ def parse_target(value: object) -> TargetSpec:
         if value.get("kind") not in KINDS:
             kind = brief(value.get("kind"))
             raise InvalidError(f"unknown target kind {kind}; choose from {', '.join(KINDS)}")
+        try:
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        except ValueError as error:
+            raise InvalidError(f"the target is not valid JSON: {error}") from None
         return value
     if isinstance(value, str) and (target := _parse_name(value.strip().lower())):
         return target

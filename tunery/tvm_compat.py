@@ -83,6 +83,15 @@ def constant_value(constant: Any) -> int | float:
     return bool(value) if constant.ty.dtype == "bool" else value
 
 
+def rfactor(schedule: Any, loop: Any) -> Any:
+    """Factor a loop out into the last axis. TVM fails if any block has no loop around it."""
+    root = schedule.get_sblock(schedule.mod["main"].body.block.name_hint)
+    for block in schedule.get_child_blocks(root):
+        if not schedule.get_loops(block):
+            schedule.add_unit_loop(block)
+    return schedule.rfactor(loop, factor_axis=-1)
+
+
 def build_library(module: Any, target: Any) -> Any:
     """Build a module so that its one function is exported as `main`, whatever it was called."""
     function = module["main"].with_attr("global_symbol", "main")

@@ -191,8 +191,8 @@ def _add_trial(session: Session, job: JobRow, trial: NewTrial) -> TrialRow:
 def _retract(session: Session, trial_id: int, status: TrialStatus, cause: str | None) -> None:
     """A stored trial has failed a later check: nobody may be given it again."""
     trial = session.get_one(TrialRow, trial_id)
-    trial.status, trial.cause, trial.latency_s, trial.verified = status, cause, None, False
-    trial.timing = Timing.NONE
+    trial.status, trial.cause, trial.verified = status, cause, False
+    trial.timing, trial.latency_s, trial.comparable_s = Timing.NONE, None, None
     job_row(session, trial.job_id).trials_failed += 1
     session.execute(delete(RecordRow).where(RecordRow.trial_id == trial_id))
     session.execute(

@@ -163,6 +163,8 @@ class TrialRow(Base):
     timing: Mapped[str]
     verified: Mapped[bool]
     latency_s: Mapped[float | None]
+    # The latency with the machine's drift taken out. It ranks trials, and is never shown.
+    comparable_s: Mapped[float | None]
     seconds_used: Mapped[float]
     created_at: Mapped[datetime] = mapped_column(default=now)
 

@@ -34,6 +34,7 @@ class NewTrial:
     status: TrialStatus
     cause: str | None = None
     latency_s: float | None = None
+    comparable_s: float | None = None
     score: float | None = None
     verified: bool = False
 
@@ -48,6 +49,7 @@ class NewTrial:
             timing=Timing.MEASURED if self.latency_s else Timing.NONE,
             verified=self.verified,
             latency_s=self.latency_s,
+            comparable_s=self.comparable_s,
         )
         if isinstance(self.candidate, Candidate):
             row.fingerprint, row.trace = self.candidate.fingerprint, self.candidate.trace
@@ -92,7 +94,7 @@ class Trials:
 
     def history(self, task: TaskKey) -> dict[int, Observation]:
         """Every trial of a task, from any job, by id."""
-        columns = TrialRow.rule, TrialRow.knobs, TrialRow.fingerprint, TrialRow.latency_s
+        columns = TrialRow.rule, TrialRow.knobs, TrialRow.fingerprint, TrialRow.comparable_s
         query = select(TrialRow.id, *columns).where(*_tried_on(task)).order_by(TrialRow.id)
         with self._sessions() as session:
             return {
@@ -112,7 +114,9 @@ class Trials:
     def examples(self, kind: str, task: TaskKey, own: int, others: int) -> list[Example]:
         """The latest trials of a task, and of the other tasks on devices of its kind."""
         query = (
-            select(TrialRow.workload_id, TrialRow.setup_id, TrialRow.features, TrialRow.latency_s)
+            select(
+                TrialRow.workload_id, TrialRow.setup_id, TrialRow.features, TrialRow.comparable_s
+            )
             .where(TrialRow.feature_version == FEATURE_VERSION, TrialRow.features.is_not(None))
             .order_by(TrialRow.id.desc())
         )

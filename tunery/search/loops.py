@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tunery.search.analysis import LoopRV, Schedule, Stage, loops_by_axis
 from tunery.search.hardware import Cpu
+from tunery.tvm_compat import rfactor
 
 # Waking the thread pool costs about as much as this many scalar steps.
 PARALLEL_THRESHOLD = 1 << 14
@@ -22,7 +23,9 @@ class LoopStyle:
 def peel(schedule: Schedule, loop: LoopRV) -> None:
     """Have TVM split a loop where the guards inside it stop being always true.
 
-    A guard left in place makes TVM give up on the vectors under it.
+    A guard left in place makes TVM give up on the vectors under it. The guards must hold for
+    the first element of every pass through the loop: otherwise TVM starts the remainder at a
+    negative index, and runs earlier iterations again.
     """
     schedule.annotate(loop, "pragma_loop_partition_hint", 1)
 
@@ -107,10 +110,11 @@ class _Nest:
         others = [loop for axis, loop in self.reduced.items() if axis != sweep]
         width = self.lanes * min(self.style.vectors, extent // self.lanes)
         few_outputs = self.stage.volume(self.stage.spatial) < self.threads
-        shares = self.threads if few_outputs and extent >= self.threads * width else 1
+        length = width * -(-extent // (width * (self.threads if few_outputs else 1)))
+        shares = -(-extent // length)
         share, steps, lane = schedule.split(self.reduced[sweep], [shares, None, width])
         schedule.reorder(*self.spatial, *others, steps, share, lane)
-        partial = schedule.rfactor(schedule.fuse(share, lane), factor_axis=-1)
+        partial = rfactor(schedule, schedule.fuse(share, lane))
 
         loops = schedule.get_loops(partial)
         *outer, steps, fused = loops

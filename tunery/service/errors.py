@@ -1,6 +1,5 @@
 """Every error, in one JSON shape."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,8 +36,7 @@ def documented(causes: Mapping[int, str]) -> dict[int | str, dict[str, Any]]:
 def error_response(
     status: int, problems: Sequence[Problem], headers: Mapping[str, str] | None = None
 ) -> Response:
-    # json.dumps escapes a lone surrogate in a user's text, which UTF-8 cannot carry.
-    body = json.dumps({"errors": [vars(problem) for problem in problems[:MAX_PROBLEMS]]})
+    body = Errors(errors=list(problems[:MAX_PROBLEMS])).model_dump_json()
     return Response(body, status, headers, media_type="application/json")
 
 

@@ -47,6 +47,7 @@ class Verdict:
     status: TrialStatus
     cause: str | None = None
     latency_s: float | None = None
+    pacer_s: float | None = None  # the pacer's time, taken in turns with the kernel's
 
     @property
     def ok(self) -> bool:

@@ -1,6 +1,5 @@
 """Deciding which kernel is best. None wins without passing every case and a fair race."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +11,31 @@ from tunery.workers.compiler import Compiler
 from tunery.workers.measurers.local import LocalMeasurer, MeasurerError
 from tunery.workers.messages import Verdict
 
-# A candidate this many times slower than the best is timed only briefly.
-CUTOFF_FACTOR = 3
-# And one this many times slower, and over the minimum, is stopped.
+# A candidate this many times slower than the best, and over the minimum, is stopped.
 HANG_FACTOR = 10
 MINIMUM_LIMIT = 1.0
 # A challenger must win by this much, or noise alone would keep changing the record.
 MARGIN = 0.995
+RACE_SECONDS = 0.15
+FINAL_RACE_SECONDS = 0.6
 
 
 @dataclass(frozen=True)
 class Entrant:
     trial: NewTrial | int
     binary: bytes
+
+
+@dataclass(frozen=True)
+class Pacer:
+    """A good kernel that is timed in turns with each candidate.
+
+    A shared machine's speed drifts by half within seconds, but the ratio of the two times holds
+    to a few percent. The search ranks by that ratio, times the pacer's `comparable_s`.
+    """
+
+    binary: bytes
+    comparable_s: float
 
 
 class Referee:
@@ -39,14 +50,18 @@ class Referee:
         self._longest = limit
         self._checked: dict[int, bytes] = {}  # stored leaders that have passed in this job
 
-    def measure(self, trial: NewTrial, binary: bytes, best_s: float | None) -> None:
-        cutoff = CUTOFF_FACTOR * best_s if best_s else math.inf
-        verdict = self._measurer.measure(self._cases, self._limit(best_s), cutoff, binary)
-        trial.status, trial.cause, trial.latency_s = (
-            verdict.status,
-            verdict.cause,
-            verdict.latency_s,
+    def measure(self, trial: NewTrial, binary: bytes, pacer: Pacer | None) -> None:
+        limit = self._longest
+        if pacer:
+            limit = min(limit, max(MINIMUM_LIMIT, HANG_FACTOR * pacer.comparable_s))
+        verdict = self._measurer.measure(
+            self._cases, limit, binary, pacer.binary if pacer else None
         )
+        trial.status, trial.cause = verdict.status, verdict.cause
+        trial.verified = verdict.ok
+        trial.latency_s = trial.comparable_s = verdict.latency_s
+        if pacer and verdict.latency_s and verdict.pacer_s:
+            trial.comparable_s = pacer.comparable_s * verdict.latency_s / verdict.pacer_s
 
     def passes(self, entrant: Entrant, progress: Progress) -> bool:
         verdict = self._measurer.check(self._cases, self._longest, entrant.binary)
@@ -91,6 +106,15 @@ class Referee:
             progress.champion = Champion(winner, latency)
         return latency
 
+    def time(self, entrant: Entrant) -> float | None:
+        """None if the kernel fails when it is run again and again."""
+        try:
+            return self._measurer.race(self._cases, self._longest, RACE_SECONDS, [entrant.binary])[
+                0
+            ]
+        except MeasurerError:
+            return None
+
     def _race(
         self, entrants: Sequence[Entrant], seconds: float, progress: Progress
     ) -> Iterable[tuple[int, float]]:
@@ -102,26 +126,16 @@ class Referee:
         except MeasurerError:
             # One of them fails only now and then. Alone, each can be blamed or cleared.
             for place, entrant in enumerate(entrants):
-                try:
-                    yield (
-                        place,
-                        self._measurer.race(self._cases, self._longest, seconds, [entrant.binary])[
-                            0
-                        ],
-                    )
-                except MeasurerError:
+                if latency := self.time(entrant):
+                    yield place, latency
+                else:
                     cause = "the kernel crashed or hung when it was run again and again"
                     _disqualify(entrant.trial, Verdict(TrialStatus.CRASHED, cause), progress)
-
-    def _limit(self, best_s: float | None) -> float:
-        if best_s is None:
-            return self._longest
-        return min(self._longest, max(MINIMUM_LIMIT, HANG_FACTOR * best_s))
 
 
 def _disqualify(trial: NewTrial | int, verdict: Verdict, progress: Progress) -> None:
     if isinstance(trial, NewTrial):
         trial.status, trial.cause = verdict.status, verdict.cause
-        trial.latency_s, trial.verified = None, False
+        trial.latency_s, trial.comparable_s, trial.verified = None, None, False
     elif verdict.status != TrialStatus.TIMED_OUT:
         progress.retracted[trial] = verdict.status, verdict.cause

@@ -17,7 +17,7 @@ from tunery.search.strategy import Pick, Search
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
 from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
-from tunery.workers.referee import Entrant, Referee
+from tunery.workers.referee import FINAL_RACE_SECONDS, RACE_SECONDS, Entrant, Pacer, Referee
 from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import Workload
 from tunery.workloads.function import Function
@@ -28,11 +28,7 @@ SLICE_SECONDS = 4.0
 # With no result after this many trials, the fault is not in the choice of candidates.
 HOPELESS_TRIALS = 32
 CHALLENGERS = 2
-# A new trial within this factor of the record is raced against it.
-CHALLENGE_FACTOR = 1.01
 FINALISTS = 5
-RACE_SECONDS = 0.15
-FINAL_RACE_SECONDS = 0.6
 # Kept back from a time budget for the final race and for timing NumPy.
 FINISH_SECONDS = 2.0
 # The slowest that a right kernel is expected to be, in seconds an operation.
@@ -137,35 +133,35 @@ class Tuning:
             lambda: self._learner.scorer(len(history)),
             Random(f"{job.seed} {len(history)}"),
         )
-        best_s = record.latency_s if record else None
-        entrants = self._try(picks, best_s, deadline, progress)
+        holder = referee.stored_entrants([record.trial_id] if record else [], progress)
+        to_beat = history[record.trial_id].latency_s if record and holder else None
+        pacer = Pacer(holder[0].binary, to_beat) if to_beat else None
         challengers: list[Entrant] = []
-        for latency, entrant in sorted(entrants, key=lambda pair: pair[0]):
-            if len(challengers) == CHALLENGERS or (best_s and latency > CHALLENGE_FACTOR * best_s):
+        for latency, entrant in self._try(picks, pacer, deadline, progress):
+            if len(challengers) == CHALLENGERS or latency > (to_beat or math.inf):
                 break
             if referee.passes(entrant, progress):
                 challengers.append(entrant)
         if challengers:
-            holder = referee.stored_entrants([record.trial_id] if record else [], progress)
             referee.crown([*holder, *challengers], record, RACE_SECONDS, progress)
         if progress.trials:
             self._seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
 
     def _try(
-        self, picks: Sequence[Pick], best_s: float | None, deadline: float, progress: Progress
+        self, picks: Sequence[Pick], pacer: Pacer | None, deadline: float, progress: Progress
     ) -> list[tuple[float, Entrant]]:
-        """Build and measure. Returns those that gave the right result, with their times."""
+        """Build and measure. Returns those that gave the right result, the fastest first."""
         timed = []
         for trial, binary in self._build(picks):
             if binary is not None:
                 if progress.trials and time.monotonic() > deadline:
                     continue
-                self._referee.measure(trial, binary, best_s)
-                if trial.latency_s:
-                    timed.append((trial.latency_s, Entrant(trial, binary)))
-                    best_s = min(trial.latency_s, best_s or math.inf)
+                self._referee.measure(trial, binary, pacer)
+                if trial.comparable_s:
+                    timed.append((trial.comparable_s, Entrant(trial, binary)))
+                    pacer = pacer or Pacer(binary, trial.comparable_s)
             progress.trials.append(trial)
-        return timed
+        return sorted(timed, key=lambda pair: pair[0])
 
     def _build(self, picks: Sequence[Pick]) -> Iterator[tuple[NewTrial, bytes | None]]:
         traces = [pick.candidate.trace for pick in picks if isinstance(pick.candidate, Candidate)]
@@ -199,13 +195,23 @@ class Tuning:
             tried = self._try(picks, None, math.inf, progress)
             finalists = [entrant for _, entrant in tried if referee.passes(entrant, progress)]
         latency = referee.crown(finalists, record, FINAL_RACE_SECONDS, progress)
-        if latency and self._operator and self._operator.in_numpy():
-            numpy_s = self._workshop.time_numpy(self._operator)
-            progress.speed_vs_numpy = numpy_s / latency if numpy_s else None
+        if latency and progress.champion:
+            [winner] = [
+                entrant for entrant in finalists if entrant.trial == progress.champion.trial
+            ]
+            progress.speed_vs_numpy = self._speed_vs_numpy(winner, latency)
         if not progress.champion and not has_record:
             progress.error = _no_result(progress)
         self._learner.retrain(len(history))
         progress.finished = True
+
+    def _speed_vs_numpy(self, winner: Entrant, before_s: float) -> float | None:
+        """NumPy is timed between two timings of the winner, since the machine's speed drifts."""
+        if self._operator is None or not self._operator.in_numpy():
+            return None
+        numpy_s = self._workshop.time_numpy(self._operator)
+        after_s = numpy_s and self._referee.time(winner)
+        return numpy_s / ((before_s + after_s) / 2) if numpy_s and after_s else None
 
     def _predict(self, progress: Progress) -> None:
         """Time nothing: take the best predicted guess that builds and, if it can run, passes."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tunery.errors import InvalidError, TuneryError
 from tunery.settings import Settings
-from tunery.targets import TargetSpec
+from tunery.targets import TargetSpec, target_text
 from tunery.workers.compiler import Compiler
 from tunery.workers.inputs import INPUT_STYLES
 from tunery.workers.measurers.local import LocalMeasurer
@@ -65,7 +65,7 @@ class Workshop:
                 timeout=self._settings.build_timeout,
             )
         except ChildError as error:
-            raise InvalidError(f"TVM refuses the target: {error}", "target") from None
+            raise InvalidError(f"TVM cannot use {target_text(target)}: {error}", "target") from None
         return resolved
 
     def make_cases(self, name: str, function: Function, operator: Operator | None) -> Path:

@@ -79,7 +79,7 @@ class WithEpilogue(Operator):
             return total
 
         def finish(*index: Any) -> Any:
-            value = total[index]
+            value = total(*index)
             if bias:
                 value += bias[0][index[axis]].astype(self.accumulator)
             if self._activate:

@@ -32,7 +32,7 @@ class Task:
 
 
 class Rule(ABC):
-    """A space of schedules for one task. The constructor raises DeclinedError if it has none."""
+    """A space of schedules for one task. The constructor or `guesses` may raise DeclinedError."""
 
     name: ClassVar[str]
     last_resort: ClassVar[bool] = False
@@ -68,12 +68,17 @@ class KnobRule(Rule):
     TOLERATED_LOSS = 1.25
 
     def sample(self, random: Random) -> Knobs:
-        draws = [
-            {name: random.choice(values) for name, values in self.choices.items()}
-            for _ in range(32)
-        ]
-        best = min(draws, key=self.estimate)
-        return best if math.isfinite(self.estimate(best)) else self.climb(best)
+        """Some knobs at random, and the rest set to suit them."""
+        knobs = self.safe_knobs()
+        names = random.sample(list(self.choices), len(self.choices))
+        for name in names:
+            variants = [knobs | {name: value} for value in self.choices[name]]
+            knobs = random.choice([v for v in variants if math.isfinite(self.estimate(v))])
+        return self.climb(knobs, fixed=[name for name in names if random.random() < 0.3])
+
+    def safe_knobs(self) -> Knobs:
+        """Each knob's first value, which must go with those of the others."""
+        return {name: values[0] for name, values in self.choices.items()}
 
     def mutate(self, knobs: Knobs, random: Random) -> Knobs:
         free = [name for name, values in self.choices.items() if len(values) > 1]

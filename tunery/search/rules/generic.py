@@ -1,3 +1,4 @@
+import itertools
 from random import Random
 from typing import Any
 
@@ -9,6 +10,9 @@ from tunery.search.analysis import Schedule
 from tunery.search.candidates import Knobs
 from tunery.search.rules.base import DeclinedError, Rule, Task
 from tunery.tvm_compat import generic_space, nodes_of, tune_context
+
+GUESSES = 2
+DRAWS = 16
 
 
 class Generic(Rule):
@@ -28,7 +32,11 @@ class Generic(Rule):
         self._sketches = [sketch.trace.simplified(remove_postproc=True) for sketch in sketches]
 
     def guesses(self) -> list[Knobs]:
-        return [self.sample(Random(seed)) for seed in range(2)]
+        samples = (self.sample(Random(seed)) for seed in range(DRAWS))
+        guesses = list(itertools.islice(filter(self._is_valid, samples), GUESSES))
+        if not guesses:
+            raise DeclinedError(f"TVM rejects {DRAWS} of {DRAWS} samples from its own space")
+        return guesses
 
     def sample(self, random: Random) -> Knobs:
         sketch = random.randrange(len(self._sketches))
@@ -52,6 +60,13 @@ class Generic(Rule):
             if not postprocessor.apply(schedule):
                 raise ValueError(f"TVM's {type(postprocessor).__name__} rejects the sample")
         return schedule
+
+    def _is_valid(self, knobs: Knobs) -> bool:
+        try:
+            self.apply(knobs)
+        except (RuntimeError, ValueError):
+            return False
+        return True
 
     def _mutators(self) -> list[tuple[Any, float]]:
         weights = self._context.space_generator.mutator_probs

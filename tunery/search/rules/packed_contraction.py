@@ -63,7 +63,7 @@ class PackedContraction(KnobRule):
 
     def guesses(self) -> list[Knobs]:
         """The best blocking of each of the best register tiles, and of each orientation."""
-        first = {name: values[0] for name, values in self.choices.items()}
+        first = self.safe_knobs()
         tiles = [
             first | {"orientation": side, "rows": rows, "vectors": vectors, "row_blocks": blocks}
             for side in self.choices["orientation"]
@@ -79,6 +79,8 @@ class PackedContraction(KnobRule):
         return sorted([*leaders.values(), *others][:GUESSES], key=self.estimate)
 
     def apply(self, knobs: Knobs) -> Schedule:
+        if not self._tiling(knobs).fits(self.task.cpu):
+            raise ValueError("the tile does not fit the registers or the extents")
         schedule = self.task.new_schedule()
         contractions = _contractions_in(schedule)
         settings = self._lesser_settings | {self._steered: (knobs, self._tiling(knobs))}

@@ -36,8 +36,8 @@ class LocalMeasurer:
         verdict: Verdict = self._call("check", cases, limit, binary, limit=limit)
         return verdict
 
-    def measure(self, cases: Path, limit: float, cutoff: float, binary: bytes) -> Verdict:
-        verdict: Verdict = self._call("measure", cases, limit, cutoff, binary, limit=limit)
+    def measure(self, cases: Path, limit: float, binary: bytes, pacer: bytes | None) -> Verdict:
+        verdict: Verdict = self._call("measure", cases, limit, binary, pacer, limit=limit)
         return verdict
 
     def race(self, cases: Path, limit: float, seconds: float, binaries: list[bytes]) -> list[float]:

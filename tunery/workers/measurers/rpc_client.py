@@ -25,8 +25,10 @@ def check(address: Address, cases: Path, limit: float, binary: bytes) -> Verdict
     return _judge(address, "check", cases, limit, binary)
 
 
-def measure(address: Address, cases: Path, limit: float, cutoff: float, binary: bytes) -> Verdict:
-    return _judge(address, "measure", cases, limit, cutoff, binary)
+def measure(
+    address: Address, cases: Path, limit: float, binary: bytes, pacer: bytes | None
+) -> Verdict:
+    return _judge(address, "measure", cases, limit, binary, pacer)
 
 
 def race(
@@ -45,7 +47,7 @@ def _judge(address: Address, function: str, cases: Path, limit: float, *rest: ob
         if code == -signal.SIGALRM:
             return Verdict(TrialStatus.TIMED_OUT, f"the kernel did not return within {limit:.3g} s")
         return Verdict(TrialStatus.CRASHED, f"the kernel crashed: {describe_exit(code)}")
-    verdict = Verdict(TrialStatus(answer["status"]), answer["cause"], answer["latency_s"])
+    verdict = Verdict(TrialStatus(answer.pop("status")), **answer)
     if not verdict.ok:
         del _sessions[address]  # the kernel may have damaged the session's memory
     return verdict

@@ -104,6 +104,7 @@ def upgrade() -> None:
         sa.Column("timing", sa.Text(), nullable=False),
         sa.Column("verified", sa.Boolean(), nullable=False),
         sa.Column("latency_s", sa.Double(), nullable=True),
+        sa.Column("comparable_s", sa.Double(), nullable=True),
         sa.Column("seconds_used", sa.Double(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_trials_job_id")),

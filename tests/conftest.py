@@ -1,0 +1,57 @@
+import contextlib
+import os
+import threading
+
+import hypothesis
+import pytest
+
+from tests.support import Server
+from tunery.db.store import Store
+from tunery.settings import Settings
+from tunery.workers.workshop import Workshop
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test may touch the developer's store, or wait for their jobs."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TUNERY_")]:
+            patch.delenv(name)
+        folder = tmp_path_factory.mktemp("session")
+        patch.setenv("TUNERY_HOME", str(folder))
+        patch.setenv("TUNERY_CPU_LOCK", str(folder / "cpu.lock"))
+        patch.setenv("TUNERY_THREADS", "2")
+        yield
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return Settings(home=tmp_path / "home")
+
+
+@pytest.fixture
+def store(settings):
+    with contextlib.closing(Store(settings)) as store:
+        yield store
+
+
+@pytest.fixture(scope="session")
+def workshop():
+    with contextlib.closing(Workshop(Settings(), threading.Event())) as workshop:
+        yield workshop
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server")) as server:
+        yield server

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+from tests import functions
+from tests.kernels import task_of
+from tests.support import operator
+from tunery.cost_model.features import FeatureExtractor
+from tunery.cost_model.ranker import Example, Ranker
+
+
+def examples(group, scale, count=80):
+    features = np.random.default_rng(group).random((count, 6), "float32")
+    return [Example((group,), row, scale * (1 + 3 * row[0] + row[1])) for row in features]
+
+
+def test_ranks_a_workload_that_it_has_not_seen():
+    ranker = Ranker.train(examples(1, scale=1e-6) + examples(2, scale=10))
+    unseen = examples(3, scale=1)
+    scores = ranker.scores([example.features for example in unseen])
+    assert spearmanr(scores, [example.latency_s for example in unseen]).statistic < -0.9
+
+
+def test_learns_to_avoid_failures():
+    tried = [
+        Example(e.group, e.features, None if e.features[5] > 0.7 else e.latency_s)
+        for e in examples(1, scale=1)
+    ]
+    unseen = np.array([example.features for example in examples(2, scale=1)])
+    ranked = unseen[np.argsort(Ranker.train(tried).scores(list(unseen)))[::-1]]
+    assert (unseen[:, 5] > 0.7).mean() > 0.2
+    assert (ranked[:20, 5] > 0.75).sum() == 0
+
+
+def test_survives_being_stored():
+    ranker = Ranker.train(examples(1, scale=1))
+    features = [example.features for example in examples(2, scale=1)]
+    assert Ranker.from_bytes(ranker.to_bytes()).scores(features) == ranker.scores(features)
+
+
+def test_needs_something_to_compare():
+    assert Ranker.train([]) is None
+    assert Ranker.train(examples(1, 1, count=1) + examples(2, 1, count=1)) is None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        operator("elementwise shape=[]").prim_func(),
+        operator("reduce shape=5x7").prim_func(),
+        functions.running_sum_without_blocks,
+    ],
+    ids=["scalar", "to scalar", "no blocks"],
+)
+def test_features_have_one_length_for_every_function(function):
+    def features_of(function):
+        task = task_of(function)
+        return FeatureExtractor(task.module, task.target).features(task.new_schedule(), 1.0)
+
+    features = features_of(function)
+    assert np.isfinite(features).all()
+    assert features.shape == features_of(functions.scaled_dense).shape

@@ -1,0 +1,130 @@
+import contextlib
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from tests.support import request, wait_until
+from tunery.db.leases import Champion, Lease, LeaseLostError, Progress
+from tunery.db.models import Base
+from tunery.db.store import Store
+from tunery.db.trials import NewTrial, TaskKey
+from tunery.errors import ConflictError, NotFoundError, TuneryError
+from tunery.jobs import Timing, TrialStatus
+from tunery.search.candidates import Candidate, Proposal
+from tunery.settings import Settings
+from tunery.workloads.function import Function
+
+
+def begun(store, workload="1", threads=2, token="mine"):
+    job = store.jobs.submit(request())
+    lease = Lease(job.id, token)
+    assert store.leases.take(lease)
+    function = Function(workload, "{}", "", (), flops=1e9)
+    workload_id, _ = store.trials.intern_workload(function, f"workload {workload}", None)
+    task = TaskKey(workload_id, store.trials.intern_setup("cpu", "{}", "Chip", threads))
+    store.leases.begin(lease, task, [])
+    return lease, task
+
+
+def winning(latency):
+    candidate = Candidate(Proposal("rule", {}), str(latency), "[]", np.zeros(2))
+    trial = NewTrial(candidate, TrialStatus.OK, None, latency, latency, verified=True)
+    return Progress([trial], Champion(trial, latency))
+
+
+def test_migrations_give_the_schema_of_the_models(store):
+    with store.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+def test_many_can_open_a_new_store_at_once(settings):
+    with ThreadPoolExecutor(4) as executor:
+        stores = list(executor.map(Store, [settings] * 4))
+    job = stores[0].jobs.submit(request())
+    assert all(store.jobs.get(job.id) == job for store in stores)
+
+
+def test_a_newer_store_is_refused(store, settings):
+    with contextlib.closing(sqlite3.connect(settings.home / "tunery.db")) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(TuneryError, match="newer Tunery"):
+        Store(settings)
+
+
+def test_a_damaged_store_is_named_and_left_alone(tmp_path):
+    (tmp_path / "tunery.db").write_text("my notes " * 100)
+    with pytest.raises(TuneryError, match=r"tunery\.db: file is not a database"):
+        Store(Settings(home=tmp_path))
+    assert (tmp_path / "tunery.db").read_text() == "my notes " * 100
+
+
+def test_only_one_of_many_gets_a_lease(store):
+    job = store.jobs.submit(request())
+    with ThreadPoolExecutor(8) as executor:
+        taken = executor.map(store.leases.take, [Lease(job.id, str(n)) for n in range(8)])
+    assert sum(taken) == 1
+    assert store.leases.next_in_turn() == []
+
+
+def test_an_expired_lease_passes_on_and_fences_off_its_holder(store):
+    store.leases.seconds = 0.01
+    lease, _ = begun(store)
+    wait_until(lambda: store.leases.take(Lease(lease.job_id, "theirs")))
+    with pytest.raises(LeaseLostError):
+        store.leases.commit(lease, winning(1.0))
+    assert store.jobs.get(lease.job_id).trials_done == 0
+
+
+def test_cancelling_keeps_the_best_and_refuses_further_slices(store):
+    lease, _ = begun(store)
+    store.leases.commit(lease, winning(0.5))
+    assert store.jobs.cancel(lease.job_id).best.gflops == 2
+    with pytest.raises(LeaseLostError):
+        store.leases.commit(lease, winning(0.1))
+    assert store.jobs.cancel(lease.job_id).trials_done == 1
+
+
+def test_a_slice_is_committed_whole_or_not_at_all(store):
+    lease, task = begun(store)
+    progress = winning(1.0)
+    progress.champion.trial = 404
+    with pytest.raises(Exception, match="FOREIGN KEY"):
+        store.leases.commit(lease, progress)
+    assert (store.jobs.get(lease.job_id).trials_done, store.trials.history(task)) == (0, {})
+
+
+def test_jobs_take_turns(store):
+    jobs = [store.jobs.submit(request()).id for _ in range(3)]
+    turns = []
+    for _ in range(6):
+        lease = Lease(store.leases.next_in_turn()[0], "mine")
+        store.leases.take(lease)
+        store.leases.release(lease)
+        turns.append(lease.job_id)
+    assert turns == jobs * 2
+
+
+def test_a_later_job_changes_the_record_but_not_an_earlier_jobs_log(store):
+    first, _ = begun(store)
+    store.leases.commit(first, winning(0.5))
+    second, _ = begun(store)
+    assert store.jobs.get(second.job_id).best.latency_s == 0.5
+    store.leases.commit(second, winning(0.25))
+    assert store.records.job_log(first.job_id).entries[0].latency_s == 0.5
+    assert store.records.target_log("cpu", Timing.MEASURED, None, None).entries[0].latency_s == 0.25
+
+
+def test_a_log_holds_one_thread_count(store):
+    for workload, threads in (("1", 2), ("2", 2), ("1", 8)):
+        store.leases.commit(begun(store, workload, threads)[0], winning(1 / threads))
+    with pytest.raises(ConflictError, match="threads=2; device='Chip' threads=8"):
+        store.records.target_log("cpu", Timing.MEASURED, None, None)
+    assert len(store.records.target_log("cpu", Timing.MEASURED, "Chip", 2).entries) == 2
+    with pytest.raises(NotFoundError, match="no records match"):
+        store.records.target_log("cpu", Timing.MEASURED, "Other chip", 2)
+    with pytest.raises(NotFoundError, match="timing none"):
+        store.records.target_log("cpu", Timing.NONE, None, 2)

@@ -1,0 +1,40 @@
+"""Helpers for tests that use TVM in their own process."""
+
+import numpy as np
+import tvm
+from tvm.target import Target, codegen
+
+from tunery.search.hardware import Cpu
+from tunery.search.rules.base import Task
+from tunery.tvm_compat import as_looked_up, build_library
+
+HOST = Target({"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu()), "num-cores": 2})
+AVX2 = Cpu(threads=2, vector_bytes=32, vector_registers=16)
+
+
+def task_of(function, cpu=AVX2, target=HOST):
+    return Task(as_looked_up(function), target, cpu)
+
+
+def tir_workload(function):
+    return {"op": "tir", "module": tvm.ir.save_json(function)}
+
+
+def run(module, inputs):
+    """Build a module and run it; returns its last argument, which starts out as garbage."""
+    last = module["main"].params[-1]
+    output = tvm.runtime.tensor(np.full([int(e) for e in last.shape], 77, str(last.dtype)))
+    build_library(module, HOST)["main"](*map(tvm.runtime.tensor, inputs), output)
+    return output.numpy()
+
+
+def inputs_for(operator, low=-1):
+    random = np.random.default_rng(3)
+    return [random.uniform(low, 1, spec.shape).astype(spec.dtype) for spec in operator.inputs()]
+
+
+def assert_matches_numpy(operator, module, low=-1):
+    inputs = inputs_for(operator, low)
+    expected = operator.reference(*(array.astype("float64") for array in inputs))
+    tolerance = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-11}[operator.dtype]
+    np.testing.assert_allclose(run(module, inputs), expected, rtol=tolerance, atol=tolerance)

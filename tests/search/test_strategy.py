@@ -1,0 +1,83 @@
+"""The search loop, on a made-up space whose latencies are a formula."""
+
+from random import Random
+
+import numpy as np
+
+from tunery.cost_model.ranker import Example, Ranker
+from tunery.search.candidates import Candidate, Observation, Proposal, RuleOffer, Unschedulable
+from tunery.search.strategy import Search
+
+OFFERS = [
+    RuleOffer("grid", ({"at": [0, 0, 0]}, {"at": [1, 0, 0]})),
+    RuleOffer("absent", declined="it does not apply"),
+    RuleOffer("plain", ({"at": [0, 0, 1]},), last_resort=True),
+]
+
+
+class Grid:
+    def __init__(self, side):
+        self.side = side
+
+    def vary(self, variations):
+        proposals = []
+        for rule, parent, seed in variations:
+            random = Random(seed)
+            point = list(parent["at"]) if parent else random.choices(range(self.side), k=3)
+            axis = random.randrange(3)
+            point[axis] = (point[axis] + random.choice((-3, -1, 1, 3))) % self.side
+            proposals.append(Proposal(rule, {"at": point}))
+        return proposals
+
+    def schedule(self, proposals):
+        return [Candidate(p, str(p.knobs["at"]), "", np.float32(p.knobs["at"])) for p in proposals]
+
+
+def latency(proposal):
+    return 1 + float(np.abs(np.subtract(proposal.knobs["at"], [31, 8, 22])).sum())
+
+
+def explore(grid, rounds, guided, seed=0, restart=False):
+    history, examples = [], []
+    search = Search(grid, OFFERS)
+    for number in range(rounds):
+        search = Search(grid, OFFERS) if restart else search
+        ranker = Ranker.train(examples) if guided else None
+        scorer = ranker.scores if ranker else None
+        for pick in search.next_round(history, 8, lambda s=scorer: s, Random(f"{seed} {number}")):
+            found = pick.candidate
+            history.append(Observation(found.proposal, found.fingerprint, latency(found.proposal)))
+            examples.append(Example((0,), found.features, history[-1].latency_s))
+    return history
+
+
+def test_guesses_come_first_and_the_last_resort_never():
+    history = explore(Grid(40), rounds=4, guided=False)
+    assert [seen.proposal.knobs for seen in history[:2]] == list(OFFERS[0].guesses)
+    assert {seen.proposal.rule for seen in history} == {"grid"}
+
+
+def test_nothing_is_tried_twice_even_by_a_search_made_anew():
+    history = explore(Grid(4), rounds=6, guided=True, restart=True)
+    assert len({seen.fingerprint for seen in history}) == len(history) > 30
+
+
+def test_a_small_space_is_exhausted():
+    assert len(explore(Grid(2), rounds=10, guided=False)) == 8
+
+
+def test_the_cost_model_steers_towards_fast_candidates():
+    def late_latency(guided):
+        runs = [explore(Grid(40), 8, guided, seed)[-24:] for seed in range(3)]
+        return np.mean([seen.latency_s for run in runs for seen in run])
+
+    assert late_latency(guided=True) < 0.8 * late_latency(guided=False)
+
+
+def test_a_guess_that_cannot_be_scheduled_is_reported():
+    class Broken(Grid):
+        def schedule(self, proposals):
+            return [Unschedulable(proposal, "no") for proposal in proposals]
+
+    picks = Search(Broken(4), OFFERS).next_round([], 8, lambda: None, Random(0))
+    assert [pick.candidate.cause for pick in picks] == ["no", "no"]

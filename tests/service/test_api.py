@@ -1,0 +1,197 @@
+"""The routes, on a store that no worker serves."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from fastapi.testclient import TestClient
+
+from tests.support import SMALL_MATMUL
+from tunery.db.store import Store
+from tunery.jobs import MAX_REQUEST_BYTES
+from tunery.service.app import create_app
+from tunery.service.context import Service
+
+JSON = {"Content-Type": "application/json"}
+
+
+def client_of(store, token=None, working=True):
+    app = create_app(Service(store, lambda: None, lambda: working), token)
+    return TestClient(app, base_url="http://127.0.0.1:8000")
+
+
+@pytest.fixture
+def client(store):
+    return client_of(store)
+
+
+def submit(client, **options):
+    return client.post("/v1/jobs", json={"workload": SMALL_MATMUL, **options})
+
+
+def problem(response, status):
+    assert response.status_code == status, response.text
+    assert list(response.json()) == ["errors"]
+    assert "Traceback" not in response.text
+    first = response.json()["errors"][0]
+    return first["field"], first["cause"]
+
+
+def test_a_submitted_job_is_queued_with_a_default_budget(client):
+    response = submit(client)
+    assert response.status_code == 202
+    job = client.get(response.headers["Location"]).json()
+    assert job == response.json()
+    assert (job["state"], job["trials_done"], job["best"], job["error"]) == (
+        "queued",
+        0,
+        None,
+        None,
+    )
+    assert (job["trials"], job["seconds"], job["target"]) == (None, 60, "cpu")
+    assert submit(client, trials=5).json()["seconds"] is None
+
+
+@pytest.mark.parametrize(
+    ("options", "field", "cause"),
+    [
+        ({"workload": SMALL_MATMUL | {"m": 0}}, "workload.m", "(got 0)"),
+        ({"workload": SMALL_MATMUL | {"n": -1}}, "workload.n", "(got -1)"),
+        ({"workload": {"op": "fft"}}, "workload.op", "unknown operator 'fft'"),
+        ({"workload": SMALL_MATMUL | {"colour": 1}}, "workload.colour", "unknown field"),
+        ({"workload": SMALL_MATMUL | {"dtype": "float7"}}, "workload.dtype", "float7"),
+        ({"workload": SMALL_MATMUL | {"m": 10**6, "n": 10**6}}, "workload", "limit of 2.000 GiB"),
+        (
+            {"workload": {"op": "conv2d", "c": 1, "h": 2, "w": 2, "k": 1, "kernel": 3}},
+            "workload.kernel",
+            "larger than its input",
+        ),
+        ({"workload": {"op": "tir", "module": "def f(): pass"}}, "workload.module", "not JSON"),
+        ({"workload": "matmul"}, "workload", "dictionary"),
+        ({"target": "abacus"}, "target", "unknown target 'abacus'"),
+        ({"target": "cuda:pascal"}, "target", "unknown target"),
+        ({"target": {"kind": "abacus"}}, "target", "unknown target kind"),
+        ({"target": 7}, "target", "unknown target"),
+        ({"trials": -1}, "trials", "(got -1)"),
+        ({"seconds": 0}, "seconds", "(got 0)"),
+        ({"seed": 2**64}, "seed", "less than"),
+        ({"trails": 5}, "trails", "did you mean trials?"),
+    ],
+)
+def test_a_bad_request_names_its_field_and_stores_nothing(client, options, field, cause):
+    found_field, found_cause = problem(submit(client, **options), 422)
+    assert found_field == field
+    assert cause in found_cause
+    assert client.get("/v1/jobs").json()["jobs"] == []
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "field"),
+    [
+        (b'{"workload": ', JSON, "body"),
+        (b"", JSON, "body"),
+        (b"[]", JSON, "body"),
+        (b"[" * 100_000, JSON, "body"),
+        (b"\xff\xfe\xfa", JSON, "body"),
+        (b'{"workload": {"op": "reduce", "shape": []}, "seconds": NaN}', JSON, "seconds"),
+        (b'{"workload": {"op": "reduce", "shape": [], "\\ud800": 1}}', JSON, r"workload.\ud800"),
+        (
+            b'{"workload": {"op": "reduce", "shape": []}}',
+            {"Content-Type": "text/plain"},
+            "Content-Type",
+        ),
+    ],
+    ids=["cut", "empty", "list", "deep", "binary", "nan", "surrogate", "not marked as json"],
+)
+def test_a_body_that_is_not_a_request(client, body, headers, field):
+    assert problem(client.post("/v1/jobs", content=body, headers=headers), 422)[0] == field
+
+
+def test_a_body_saved_on_windows(client):
+    text = json.dumps({"workload": SMALL_MATMUL}, indent=2).replace("\n", "\r\n")
+    response = client.post("/v1/jobs", content=text.encode("utf-8-sig"), headers=JSON)
+    assert response.json()["workload"] == submit(client).json()["workload"]
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(client):
+    body = b" " * (MAX_REQUEST_BYTES + 1)
+    for content in (body, iter([body])):
+        assert "32 MiB" in problem(client.post("/v1/jobs", content=content, headers=JSON), 413)[1]
+
+
+def test_a_full_queue_refuses_until_a_job_ends(settings):
+    client = client_of(Store(settings.model_copy(update={"max_queued_jobs": 1})))
+    job = submit(client).json()
+    assert "TUNERY_MAX_QUEUED_JOBS" in problem(submit(client), 429)[1]
+    assert client.post(f"/v1/jobs/{job['id']}/cancel").json()["state"] == "cancelled"
+    assert submit(client).status_code == 202
+
+
+def test_jobs_are_listed_in_pages(client):
+    ids = [submit(client).json()["id"] for _ in range(3)]
+    client.post(f"/v1/jobs/{ids[1]}/cancel")
+
+    def listed(**query):
+        page = client.get("/v1/jobs", params=query).json()
+        return [job["id"] for job in page["jobs"]], page["next"]
+
+    assert listed(limit=2) == ([ids[2], ids[1]], ids[1])
+    assert listed(limit=2, before=ids[1]) == ([ids[0]], None)
+    assert listed(state="cancelled") == ([ids[1]], None)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "field"),
+    [
+        *((f"/v1/jobs/nope{rest}", 404, "id") for rest in ("", "/log", "/trials", "/events")),
+        ("/v1/logs?target=cpu", 404, "target"),
+        ("/v1/logs?target=abacus", 422, "target"),
+        ("/v1/jobs?limit=0", 422, "limit"),
+        ("/v1/jobs?state=asleep", 422, "state"),
+        ("/v1/nothing", 404, None),
+    ],
+)
+def test_every_error_has_the_same_shape(client, path, status, field):
+    assert problem(client.get(path), status)[0] == field
+
+
+def test_a_job_without_a_result_has_no_log(client):
+    job = submit(client).json()
+    assert "queued" in problem(client.get(f"/v1/jobs/{job['id']}/log"), 409)[1]
+
+
+def test_every_example_is_accepted(client):
+    document = client.get("/openapi.json").json()
+    body = document["paths"]["/v1/jobs"]["post"]["requestBody"]["content"]["application/json"]
+    requests = [example["value"] for example in body["examples"].values()]
+    catalog = client.get("/v1/operators").json()["operators"]
+    requests += [{"workload": operator["example"]} for operator in catalog]
+    assert len(requests) == 2 * len(catalog) >= 8
+    assert all(client.post("/v1/jobs", json=each).status_code == 202 for each in requests)
+    assert all("dtype" in operator["schema"]["properties"] for operator in catalog)
+    assert "HTTPValidationError" not in json.dumps(document)
+
+
+def test_health_follows_the_worker(store):
+    assert client_of(store).get("/healthz").status_code == 200
+    assert "worker" in problem(client_of(store, working=False).get("/healthz"), 503)[1]
+
+
+@pytest.mark.parametrize("header", [{"Host": "site.example"}, {"Origin": "http://site.example"}])
+def test_a_web_page_cannot_use_the_service(client, header):
+    assert problem(client.get("/v1/jobs", headers=header), 403)[0] in header
+
+
+def test_a_token_is_required_once_set(store):
+    client = client_of(store, token="secret")
+    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Basic secret"}):
+        assert problem(client.get("/v1/jobs", headers=headers), 401)[0] == "Authorization"
+    allowed = {"Authorization": "Bearer secret", "Host": "tunery.example"}
+    assert client.get("/v1/jobs", headers=allowed).status_code == 200
+    assert client.get("/healthz").status_code == 200
+
+
+def test_the_api_and_the_worker_do_not_load_tvm():
+    check = "import sys, tunery.service.server, tunery.cli.tune; print('tvm' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"

@@ -1,0 +1,142 @@
+"""Helpers that drive Tunery as its users do."""
+
+import contextlib
+import io
+import os
+import re
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+
+from tunery.jobs import JobRequest
+from tunery.workers.worker import Worker
+from tunery.workloads.catalog import parse_workload
+
+TUNERY = [sys.executable, "-m", "tunery"]
+PATIENCE_SECONDS = 240
+SMALL_MATMUL = {"op": "matmul", "m": 37, "n": 45, "k": 29}
+
+
+def operator(words):
+    name, *pairs = words.split()
+    return parse_workload({"op": name, **dict(pair.split("=") for pair in pairs)})
+
+
+def request(workload=SMALL_MATMUL, **options):
+    return JobRequest.model_validate({"workload": workload, **options})
+
+
+def run_job(store, settings, job_request, **worker_options):
+    job = store.jobs.submit(job_request)
+    with contextlib.closing(Worker(store, settings, **worker_options)) as worker:
+        worker.run_job(job.id)
+    return store.jobs.get(job.id)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def environment(home, **variables):
+    return os.environ | {"TUNERY_HOME": str(home)} | variables
+
+
+def tunery(home, *arguments, command=TUNERY, **options):
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        env=environment(home),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+        **options,
+    )
+
+
+def wait_until_gone(processes):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    assert processes
+    wait_until(lambda: not any(map(alive, processes)))
+
+
+def apply_with_stock_tvm(log, inputs, function_json=None):
+    """Run a log's kernel in a process that cannot import tunery; returns its last argument."""
+    np.savez(log / "inputs.npz", *inputs)
+    if function_json:
+        (log / "function.json").write_text(function_json)
+    script = Path(__file__).with_name("stock_tvm_user.py")
+    subprocess.run([sys.executable, "-I", script, log], check=True, timeout=PATIENCE_SECONDS)
+    return np.load(log / "output.npy")
+
+
+def random_arrays(*shapes):
+    random = np.random.default_rng(7)
+    return [random.uniform(-1, 1, shape).astype("float32") for shape in shapes]
+
+
+class Server:
+    """`tunery serve` in a process of its own."""
+
+    def __init__(self, home, port=0, **variables):
+        home.mkdir(exist_ok=True)
+        self.home = home
+        self.output = home / "server.txt"
+        with self.output.open("w") as output:
+            self.process = psutil.Popen(
+                [*TUNERY, "serve", "--port", str(port)],
+                env=environment(home, **variables),
+                stderr=output,
+            )
+        self.url = wait_until(self._announced)[0]
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
+        assert self.http.get("/healthz").status_code == 200
+
+    def _announced(self):
+        assert self.process.poll() is None, self.output.read_text()
+        return re.search(r"http://[\d.]+:\d+(?= )", self.output.read_text())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        if self.process.poll() is None:
+            self.process.terminate()
+            self.process.wait(PATIENCE_SECONDS)
+
+    def submit(self, workload=SMALL_MATMUL, **options):
+        response = self.http.post("/v1/jobs", json={"workload": workload, **options})
+        assert response.status_code == 202, response.text
+        return response.json()["id"]
+
+    def job(self, job_id):
+        return self.http.get(f"/v1/jobs/{job_id}").json()
+
+    def trials(self, job_id):
+        return self.http.get(f"/v1/jobs/{job_id}/trials").json()["trials"]
+
+    def finished(self, job_id):
+        wait_until(lambda: self.job(job_id)["state"] not in ("queued", "running"))
+        return self.job(job_id)
+
+    def tune(self, workload=SMALL_MATMUL, **options):
+        return self.finished(self.submit(workload, **options))
+
+    def download(self, path, folder):
+        response = self.http.get(path)
+        assert response.status_code == 200, response.text
+        zipfile.ZipFile(io.BytesIO(response.content)).extractall(folder)
+        return folder

@@ -1,0 +1,67 @@
+"""Each workaround does its job. The RPC listener's is in workers/test_measurer.py, and the
+generic space's in search/test_rules.py."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import tvm
+
+from tests import functions
+from tests.kernels import HOST, assert_matches_numpy, task_of
+from tests.support import operator
+from tunery import tvm_compat
+
+
+def in_new_process(code):
+    command = [sys.executable, "-c", f"import os, sys, tvm, tunery.tvm_compat as c; {code}"]
+    return subprocess.check_output(command, text=True).split()
+
+
+def test_the_thread_pool_has_the_size_asked_for():
+    code = "c.use_threads(os.cpu_count()); c.settle_threads(); print(tvm.runtime.num_threads())"
+    assert in_new_process(code) == [str(os.cpu_count())]
+
+
+def test_a_tune_context_does_not_import_the_intrinsics():
+    code = (
+        "from tests.kernels import *; from tests.functions import write_diagonal as f;"
+        "c.tune_context(c.as_looked_up(f), HOST, c.generic_space());"
+        "print(any('tensor_intrin.' in name for name in sys.modules))"
+    )
+    assert in_new_process(code) == ["False"]
+
+
+def test_an_empty_trace_gets_an_instruction():
+    schedule = task_of(functions.running_sum_without_blocks).new_schedule()
+    instructions, _ = json.loads(tvm_compat.trace_text(schedule))
+    assert len(instructions) == 1
+
+
+def test_a_trace_has_no_unicode_escapes():
+    schedule = task_of(functions.update_in_place).new_schedule()
+    schedule.annotate(schedule.get_sblock("update"), "note", "größe")
+    assert "größe" in tvm_compat.trace_text(schedule)
+
+
+def test_rfactor_works_beside_a_block_without_loops():
+    mean = operator("reduce shape=64 function=mean")
+    schedule = task_of(mean.prim_func()).new_schedule()
+    _, lanes = schedule.split(schedule.get_loops("reduce")[0], [None, 8])
+    tvm_compat.rfactor(schedule, lanes)
+    assert_matches_numpy(mean, schedule.mod)
+
+
+def test_a_function_of_any_name_is_built_as_main():
+    module = tvm_compat.as_looked_up(functions.write_diagonal)
+    assert module["main"].attrs["global_symbol"] == "write_diagonal"
+    assert tvm_compat.build_library(module, HOST).implements_function("main")
+
+
+def test_a_tensor_shares_its_memory():
+    memory = tvm.runtime.tensor(np.zeros(8, "uint8"))
+    tensor = tvm_compat.tensor_over(np.from_dlpack(memory), (2, 2), "bfloat16")
+    tensor.copyfrom(np.ones((2, 2), "bfloat16"))
+    assert list(memory.numpy().view("bfloat16")) == [1] * 4

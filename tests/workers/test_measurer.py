@@ -1,0 +1,100 @@
+"""The checks, through the real RPC measurer."""
+
+import pytest
+from tvm import te, topi
+
+from tests.functions import traced
+from tests.kernels import HOST, tir_workload
+from tests.support import operator
+from tests.workers.planted import HANG, SEGFAULT, compile_kernel
+from tunery.errors import TuneryError
+from tunery.tvm_compat import as_looked_up, build_library
+from tunery.workers.checking import load_cases
+from tunery.workers.compiling import _link
+from tunery.workers.measurers.host import feature_corrections
+from tunery.workloads.catalog import parse_workload
+
+ADD = "for (int i = 0; i < 100; ++i) out[i] = x[i] + y[i];"
+
+
+@pytest.fixture(scope="module")
+def add_cases(workshop):
+    add = operator("elementwise shape=100")
+    return workshop.make_cases("add", workshop.load(add), add)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (ADD + "out[63] += 1e-4f;", "wrong", "1 of 100 values of out are wrong; at [63]"),
+        (ADD.replace("100", "99"), "wrong", "at [99]"),
+        (ADD.replace("] = ", "] += "), "wrong", "100 of 100"),
+        (ADD + "out[5] = 0.0f / 0.0f;", "wrong", "it gave nan"),
+        (ADD + "out[100] = 0;", "wrong", "wrote outside out"),
+        (ADD + "x[-1] = 0;", "wrong", "wrote outside x"),
+        (ADD + "y[3] = 0;", "wrong", "changed its input y"),
+        ("if (calls == 1) " + ADD, "wrong", "100 of 100"),
+        (SEGFAULT, "crashed", "SIGSEGV"),
+        ("__builtin_abort();", "crashed", "SIGABRT"),
+        (HANG, "timed_out", "did not return within 0.5 s"),
+    ],
+)
+def test_a_bad_kernel_is_named_and_the_next_is_measured(
+    workshop, add_cases, tmp_path, body, status, cause
+):
+    verdict = workshop.measurer.check(add_cases, 0.5, compile_kernel(tmp_path, body))
+    assert verdict.status == status
+    assert cause in verdict.cause
+    good = compile_kernel(tmp_path, ADD)
+    verdict = workshop.measurer.measure(add_cases, 60, good, good)
+    assert verdict.ok
+    assert verdict.latency_s > 0 < verdict.pacer_s
+
+
+def test_measuring_checks_first(workshop, add_cases, tmp_path):
+    verdict = workshop.measurer.measure(add_cases, 60, compile_kernel(tmp_path, ""), None)
+    assert (verdict.status, verdict.latency_s) == ("wrong", None)
+
+
+def dot_product(length, dtype, order=lambda k, length: k, terms=None):
+    def compute(a, b):
+        k = te.reduce_axis((0, terms or length))
+        return te.compute((4,), lambda i: te.sum(a[i, order(k, length)] * b[order(k, length)], k))
+
+    return traced(compute, ((4, length), dtype), ((length,), dtype))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(1000, "float32"), (1 << 20, "float32"), (4096, "float16"), (512, "bfloat16")],
+)
+def test_a_sum_may_be_reordered_but_not_lose_terms(workshop, tmp_path, length, dtype):
+    def verdict(function):
+        build_library(as_looked_up(function), HOST).write_to_file(str(tmp_path / "kernel.o"))
+        return workshop.measurer.check(cases, 60, _link(tmp_path / "kernel.o").read_bytes())
+
+    function = workshop.load(parse_workload(tir_workload(dot_product(length, dtype))))
+    cases = workshop.make_cases(f"dot{length}", function, None)
+    assert verdict(dot_product(length, dtype, order=lambda k, length: length - 1 - k)).ok
+    assert verdict(dot_product(length, dtype, terms=length - 3)).status == "wrong"
+
+
+def cases_of(workshop, function):
+    loaded = workshop.load(parse_workload(tir_workload(function)))
+    return load_cases(workshop.make_cases(loaded.structural_hash, loaded, None))[1]
+
+
+def test_inputs_are_the_same_each_time_and_suit_the_function(workshop):
+    [first], [second] = (cases_of(workshop, traced(topi.log, (64,))) for _ in range(2))
+    assert (first.initial[0] == second.initial[0]).all()
+    assert (first.initial[0] > 0).all()
+
+
+def test_a_function_that_only_gives_nan_is_refused(workshop):
+    with pytest.raises(TuneryError, match="not finite"):
+        cases_of(workshop, traced(lambda x: topi.sqrt(-topi.abs(x) - 1), (8,)))
+
+
+def test_features_hidden_by_a_hypervisor_are_turned_off():
+    implied = {"avx", "avx2", "fma", "avx512f"}
+    assert feature_corrections(implied, {"avx", "avx2", "fma", "f16c"}) == ["+f16c", "-avx512f"]

@@ -1,0 +1,112 @@
+"""Jobs on a real server, over the functions that users bring."""
+
+import json
+
+import numpy as np
+import pytest
+from tvm import te, topi
+
+from tests import functions
+from tests.functions import product, traced
+from tests.kernels import tir_workload
+from tests.support import apply_with_stock_tvm
+
+ODD_FUNCTIONS = {
+    "no blocks": functions.running_sum_without_blocks,
+    "in place": functions.update_in_place,
+    "partly written": functions.write_diagonal,
+    "attention": traced(functions.attention, (19, 16), (23, 16), (23, 24)),
+    "infinite mask": traced(functions.causal_mask, (12, 12)),
+    "gather": traced(functions.embedding, (50, 24), ((9,), "int64")),
+    "integer division": traced(topi.floor_divide, ((999,), "int32"), ((999,), "int32")),
+    "two outputs": traced(lambda x: [topi.max(x, axis=1), topi.exp(x)], (20, 40)),
+    "argmax": traced(lambda x: topi.argmax(x, axis=1), (20, 40)),
+    "gram matrix": traced(lambda x: product(x, topi.transpose(x)), (24, 40)),
+    "bool": traced(lambda x, y: topi.logical_and(topi.greater(x, 0.0), y), (33,), ((33,), "bool")),
+    "bfloat16": traced(product, ((17, 24), "bfloat16"), ((24, 20), "bfloat16")),
+    "constant": traced(lambda: te.compute((5, 3), lambda i, j: te.const(2, "float32"))),
+    "steep epilogue": traced(lambda a, b: topi.tanh(product(a, b)), (9, 4000), (4000, 17)),
+}
+
+
+@pytest.mark.parametrize("name", ODD_FUNCTIONS)
+def test_any_function_ends_with_a_verified_record(server, name):
+    job = server.tune(tir_workload(ODD_FUNCTIONS[name]), trials=4)
+    assert job["state"] == "succeeded", job["error"]
+    assert (job["best"]["verified"], job["best"]["timing"]) == (True, "measured")
+    assert [trial["cause"] for trial in server.trials(job["id"]) if trial["cause"]] == []
+
+
+@pytest.mark.parametrize(
+    ("workload", "inputs", "expected"),
+    [
+        ({"op": "elementwise", "shape": []}, [np.float32(1.5), np.float32(2)], 3.5),
+        ({"op": "reduce", "shape": [300, 7]}, [np.ones((300, 7), "float32")], 2100),
+    ],
+    ids=["scalar", "to scalar"],
+)
+def test_zero_dimensional_tensors_reach_the_log(server, tmp_path, workload, inputs, expected):
+    job = server.tune(workload, trials=12)
+    assert job["best"]["latency_s"] > 0
+    assert job["trials_failed"] == 0
+    log = server.download(f"/v1/jobs/{job['id']}/log", tmp_path)
+    output = apply_with_stock_tvm(log, inputs)
+    assert (output.shape, output) == ((), expected)
+
+
+def test_a_known_workload_continues_from_its_records(server):
+    workload = {"op": "matmul", "m": 40, "n": 24, "k": 56}
+    first, second = (server.tune(workload, trials=14) for _ in range(2))
+    trials = server.trials(first["id"]) + server.trials(second["id"])
+    assert len({json.dumps([trial["rule"], trial["knobs"]]) for trial in trials}) == 28
+    assert all(trial["score"] is not None for trial in trials[14:]), "the model picked them"
+    answer = server.tune(workload, trials=0)
+    assert (answer["trials_done"], answer["best"]) == (0, second["best"])
+
+
+def test_no_trials_on_a_new_workload_gives_a_checked_guess(server, tmp_path):
+    job = server.tune({"op": "matmul", "m": 11, "n": 50, "k": 13}, trials=0)
+    best = job["best"]
+    assert (best["timing"], best["latency_s"], best["verified"]) == ("none", None, True)
+    assert (job["trials_done"], server.trials(job["id"])) == (0, [])
+    log = server.download(f"/v1/jobs/{job['id']}/log", tmp_path)
+    assert json.loads((log / "database_tuning_record.json").read_text())[1][1] == [1e9]
+    ones = [np.ones((11, 13), "float32"), np.ones((13, 50), "float32")]
+    assert (apply_with_stock_tvm(log, ones) == 13).all()
+
+
+def test_a_time_budget_too_short_for_anything_still_gives_a_result(server):
+    job = server.tune({"op": "matmul", "m": 12, "n": 50, "k": 13}, seconds=0.001)
+    assert (job["state"], job["best"]["verified"]) == ("succeeded", True)
+
+
+FOREIGN = {"kind": "llvm", "mtriple": "riscv64-linux-gnu", "mcpu": "sifive-u74", "num-cores": 4}
+
+
+def test_another_cpu_gets_a_built_but_unverified_answer(server):
+    job = server.tune(target=FOREIGN, trials=0)
+    assert (job["best"]["timing"], job["best"]["verified"]) == ("none", False), job["error"]
+    assert (job["device"]["model"], job["device"]["threads"]) == (None, 4)
+
+
+def test_a_lesser_target_is_measured_on_this_cpu(server):
+    job = server.tune(target="llvm", trials=1)
+    assert job["best"]["timing"] == "measured"
+    assert "mcpu" not in job["device"]["target"]
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("nvidia/no-such-card", "TVM has no tag 'nvidia/no-such-card'"),
+        ({"kind": "llvm", "mcpu": "pentium99"}, "no processor 'pentium99'"),
+        ({"kind": "llvm", "mtriple": "vax"}, "vax"),
+        ({"kind": "llvm", "colour": "red"}, "colour"),
+        ({"kind": "llvm", "cl-opt": ["-print-after-all"]}, "'cl-opt' is not supported"),
+    ],
+)
+def test_a_target_that_only_tvm_can_refuse_fails_the_job(server, target, cause):
+    job = server.tune(target=target, trials=1)
+    assert job["state"] == "failed"
+    assert job["error"].startswith("target: ")
+    assert cause in job["error"]
