@@ -1,0 +1,1 @@
+"""Speed, measured beside the libraries and MetaSchedule. See docs/benchmarks.md."""

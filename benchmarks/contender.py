@@ -1,0 +1,73 @@
+"""One contender in a process of its own: checks its result, then times itself when asked.
+
+Usage: python -m benchmarks.contender CASE THREADS [LOG]. Without a log it is the library.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from benchmarks.libraries import library_kernel
+from benchmarks.suite import CASES
+from tunery.workers.inputs import INPUT_STYLES, draw
+from tunery.workloads.operator import Operator
+from tunery.workloads.tensors import Array
+
+WARM_UP_SECONDS = 0.1
+ROUND_SECONDS = 0.3
+
+
+def aligned(array: Array) -> Array:
+    """Every contender gets memory that starts on a cache line, as TVM requires."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def logged_kernel(operator: Operator, log: str, arrays: Sequence[Array]) -> Callable[[], object]:
+    import tvm
+    from tvm.s_tir import meta_schedule as ms
+
+    database = ms.database.JSONDatabase(work_dir=log)
+    target = database.get_all_tuning_records()[0].target
+    schedule = ms.tir_integration.compile_tir(database, operator.prim_func(), target)
+    kernel = tvm.compile(schedule.mod, target).jit()["main"]
+    tensors = [tvm.runtime.from_dlpack(array) for array in arrays]
+    return lambda: kernel(*tensors)
+
+
+def median_call(kernel: Callable[[], object], seconds: float) -> float:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        kernel()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main(case: str, threads: str, log: str | None = None) -> None:
+    operator = CASES[case].operator
+    random = np.random.default_rng(0)
+    inputs = [aligned(draw(random, spec, INPUT_STYLES[0])) for spec in operator.inputs()]
+    out = aligned(np.full(operator.output_shape(), np.nan, operator.dtype))
+    if log:
+        kernel = logged_kernel(operator, log, [*inputs, out])
+    else:
+        kernel = library_kernel(operator, inputs, out, int(threads))
+    kernel()
+    expected = operator.reference(*(array.astype("float64") for array in inputs))
+    np.testing.assert_allclose(out, expected, atol=1e-4 * np.abs(expected).max())
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        median_call(kernel, WARM_UP_SECONDS)
+        print(median_call(kernel, ROUND_SECONDS), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

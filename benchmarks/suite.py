@@ -1,0 +1,58 @@
+"""The workloads. No rule, default or model may be fitted to these shapes."""
+
+from dataclasses import dataclass
+
+from tunery.cli.request import build_request
+from tunery.workloads.operator import Operator
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    words: str
+    quick: bool = False
+    as_tir: bool = False  # sent as a bare TIR function, not by its catalog name
+
+    @property
+    def operator(self) -> Operator:
+        workload = build_request([self.words], {}).workload
+        assert isinstance(workload, Operator)
+        return workload
+
+
+def _conv(c: int, size: int, k: int, window: int, rest: str = "") -> str:
+    return f"conv2d c={c} h={size} w={size} k={k} kernel={window} padding={window // 2} {rest}"
+
+
+SUITE = (
+    Case("matmul-512", "matmul m=512 n=512 k=512", quick=True),
+    Case("matmul-509", "matmul m=509 n=509 k=509", quick=True),
+    Case("matmul-1024", "matmul m=1024 n=1024 k=1024"),
+    Case("dense-relu", "matmul m=128 n=3072 k=768 bias=true activation=relu"),
+    Case("gemv", "matmul m=1 n=1000 k=2048"),
+    Case("batched", "matmul batch=12 m=128 n=128 k=64"),
+    Case("conv-3x3", _conv(64, 56, 64, 3), quick=True),
+    Case("conv-1x1", _conv(256, 56, 64, 1), quick=True),
+    Case("conv-stem", _conv(3, 224, 64, 7, "stride=2")),
+    Case("conv-deep", _conv(512, 7, 512, 3)),
+    Case("conv-grouped", _conv(128, 28, 128, 3, "groups=4")),
+    Case("depthwise", _conv(32, 112, 32, 3, "groups=32"), quick=True),
+)
+
+OTHER_SHAPES = (
+    Case("tir-odd", "matmul m=383 n=641 k=251", as_tir=True),
+    Case("tir-tall", "matmul m=4001 n=70 k=300", as_tir=True),
+    Case("tir-deep", "matmul m=97 n=130 k=9001", as_tir=True),
+    Case("tir-small", "matmul m=61 n=67 k=71", as_tir=True),
+    Case("tir-nt", "matmul m=200 n=1500 k=600 transpose_b=true", as_tir=True),
+    Case("tir-tn", "matmul m=700 n=333 k=1024 transpose_a=true", as_tir=True),
+    Case("tir-gemv", "matmul m=3001 n=1 k=1111", as_tir=True),
+    Case("tir-large", "matmul m=2000 n=2000 k=2000", as_tir=True),
+)
+
+CASES = {case.name: case for case in (*SUITE, *OTHER_SHAPES)}
+GROUPS = {
+    "suite": SUITE,
+    "quick": tuple(case for case in SUITE if case.quick),
+    "other": OTHER_SHAPES,
+}

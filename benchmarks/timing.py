@@ -1,0 +1,47 @@
+"""Timing contenders in turns, each in its own process."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from benchmarks.suite import Case
+from benchmarks.tuners import ENVIRONMENT, THREADS
+
+ROUNDS = 7
+# Every contender's threads spin for a while after their last call.
+SETTLE_SECONDS = 0.3
+
+
+def time_in_turns(case: Case, logs: Mapping[str, str | None]) -> dict[str, list[float]]:
+    """Each contender's median call in each round. One without a log is the library."""
+    with contextlib.ExitStack() as stack:
+        processes = {
+            name: stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-m", "benchmarks.contender", case.name, str(THREADS)]
+                    + ([log] if log else []),
+                    env=ENVIRONMENT,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+            for name, log in logs.items()
+        }
+        for name, process in processes.items():
+            if _answer(process) != "ready":
+                raise SystemExit(f"{name} failed its check on {case.name}")
+        times: dict[str, list[float]] = {name: [] for name in logs}
+        for _ in range(ROUNDS):
+            for name, process in processes.items():
+                time.sleep(SETTLE_SECONDS)
+                print(file=process.stdin, flush=True)
+                times[name].append(float(_answer(process)))
+    return times
+
+
+def _answer(process: "subprocess.Popen[str]") -> str:
+    assert process.stdout is not None
+    return process.stdout.readline().strip()
