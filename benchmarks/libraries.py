@@ -49,7 +49,10 @@ def _model(operator: Operator, inputs: Sequence[Array]) -> Any:
         operator.op,
         [helper.make_tensor_value_info(data.name, TensorProto.FLOAT, data.shape)],
         [helper.make_tensor_value_info("out", TensorProto.FLOAT, operator.output_shape())],
-        [numpy_helper.from_array(a, spec.name) for a, spec in zip(inputs[1:], weights, strict=True)],
+        [
+            numpy_helper.from_array(a, spec.name)
+            for a, spec in zip(inputs[1:], weights, strict=True)
+        ],
     )
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
 

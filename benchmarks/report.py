@@ -57,11 +57,10 @@ def _cells(result: Result) -> dict[str, str]:
 
 def table(results: Sequence[Result]) -> str:
     rows = [_cells(result) for result in results]
-    means = {"Case": "geometric mean"} | {
-        f"Speed over {name}": f"{statistics.geometric_mean(r.ratio(TUNERY, name) for r in results):.2f}"
-        for name in results[0].times
-        if name != TUNERY
-    }
+    means = {"Case": "geometric mean"}
+    for rival in results[0].times.keys() - {TUNERY}:
+        mean = statistics.geometric_mean(result.ratio(TUNERY, rival) for result in results)
+        means[f"Speed over {rival}"] = f"{mean:.2f}"
     columns = list(rows[0])
     lines = [columns, ["---"] * len(columns)]
     lines += [[row.get(column, "") for column in columns] for row in [*rows, means]]

@@ -42,7 +42,9 @@ class Tuned:
 def _curve(points: list[tuple[float, float]], start: float) -> list[tuple[float, float]]:
     clocks, latencies = zip(*points, strict=True)
     best = list(itertools.accumulate(latencies, min))
-    return [(clock - start, best[-1] / latency) for clock, latency in zip(clocks, best, strict=True)]
+    return [
+        (clock - start, best[-1] / latency) for clock, latency in zip(clocks, best, strict=True)
+    ]
 
 
 def run_tunery(case: Case, seconds: float, seed: int, folder: Path) -> Tuned:

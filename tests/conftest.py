@@ -1,6 +1,5 @@
 import contextlib
 import os
-import threading
 
 import hypothesis
 import pytest
@@ -47,7 +46,7 @@ def store(settings):
 
 @pytest.fixture(scope="session")
 def workshop():
-    with contextlib.closing(Workshop(Settings(), threading.Event())) as workshop:
+    with contextlib.closing(Workshop(Settings())) as workshop:
         yield workshop
 
 

@@ -16,6 +16,7 @@ import psutil
 
 from tunery.jobs import JobRequest
 from tunery.workers.worker import Worker
+from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import parse_workload
 
 TUNERY = [sys.executable, "-m", "tunery"]
@@ -32,10 +33,10 @@ def request(workload=SMALL_MATMUL, **options):
     return JobRequest.model_validate({"workload": workload, **options})
 
 
-def run_job(store, settings, job_request, **worker_options):
+def run_job(store, settings, job_request, make_workshop=Workshop):
     job = store.jobs.submit(job_request)
-    with contextlib.closing(Worker(store, settings, **worker_options)) as worker:
-        worker.run_job(job.id)
+    with contextlib.closing(make_workshop(settings)) as workshop:
+        Worker(store, workshop, settings).run_job(job.id)
     return store.jobs.get(job.id)
 
 

@@ -32,7 +32,7 @@ def planting(replacement):
             compiler.build = build_and_plant
             return compiler
 
-    return {"make_workshop": Planting}
+    return Planting
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_wrong_crashing_and_hanging_kernels_never_win(store, settings, tmp_path)
     # The wrong one does nothing, so it is by far the fastest.
     bad = [compile_kernel(tmp_path, body) for body in ("", SEGFAULT, HANG)]
     planted = dict(enumerate(bad)) | dict(enumerate(bad, start=5))
-    job = run_job(store, settings, request(trials=10), **planting(planted.get))
+    job = run_job(store, settings, request(trials=10), planting(planted.get))
 
     trials = store.jobs.trials(job.id, limit=100)
     failures = ["wrong", "crashed", "timed_out"]
@@ -57,14 +57,14 @@ def test_wrong_crashing_and_hanging_kernels_never_win(store, settings, tmp_path)
 
 def test_a_kernel_that_is_right_only_once_never_wins(store, settings, tmp_path):
     once = compile_kernel(tmp_path, "if (calls == 1) " + PRODUCT)
-    job = run_job(store, settings, request(trials=4), **planting({1: once}.get))
+    job = run_job(store, settings, request(trials=4), planting({1: once}.get))
     assert store.jobs.trials(job.id, limit=100)[1].status == "wrong"
     assert (job.state, job.trials_failed) == ("succeeded", 1)
 
 
 def test_the_last_resort_answers_when_nothing_else_builds(store, settings):
     failed = Verdict(TrialStatus.BUILD_FAILED, "planted")
-    job = run_job(store, settings, request(trials=3), **planting(lambda n: n < 3 and failed))
+    job = run_job(store, settings, request(trials=3), planting(lambda n: n < 3 and failed))
     assert (job.state, job.best.rule, job.best.verified) == ("succeeded", "plain", True)
 
 
@@ -80,7 +80,7 @@ def test_a_record_that_fails_a_later_check_is_withdrawn(store, settings, tmp_pat
     first = run_job(store, settings, request(trials=1))
     wrong = compile_kernel(tmp_path, "")
     # The second job builds the record again before anything else.
-    second = run_job(store, settings, request(trials=2), **planting({0: wrong}.get))
+    second = run_job(store, settings, request(trials=2), planting({0: wrong}.get))
     assert second.state == "succeeded"
     assert second.best.trial_id != first.best.trial_id
     assert store.jobs.trials(first.id, limit=1)[0].status == "wrong"

@@ -1,5 +1,10 @@
 """The checks, through the real RPC measurer."""
 
+import contextlib
+import shutil
+import threading
+from pathlib import Path
+
 import pytest
 from tvm import te, topi
 
@@ -11,7 +16,10 @@ from tunery.errors import TuneryError
 from tunery.tvm_compat import as_looked_up, build_library
 from tunery.workers.checking import load_cases
 from tunery.workers.compiling import _link
+from tunery.workers.measurers import rpc_client
 from tunery.workers.measurers.host import feature_corrections
+from tunery.workers.messages import Address
+from tunery.workers.processes import Child, WarmParent
 from tunery.workloads.catalog import parse_workload
 
 ADD = "for (int i = 0; i < 100; ++i) out[i] = x[i] + y[i];"
@@ -51,6 +59,23 @@ def test_a_bad_kernel_is_named_and_the_next_is_measured(
     assert verdict.latency_s > 0 < verdict.pacer_s
 
 
+def test_cases_are_uploaded_to_a_measurer_that_cannot_read_them(
+    workshop, add_cases, tmp_path, monkeypatch
+):
+    # A relative path means nothing to a measurer that started in another folder.
+    monkeypatch.setattr(rpc_client, "CHUNK_BYTES", 500)
+    with contextlib.closing(WarmParent(1, threading.Event())) as parent:
+        server = Child(parent)
+        port = server.call("tunery.workers.measurers.cpu:start", "key", 1, timeout=60)
+        monkeypatch.chdir(tmp_path)
+        cases = Path(shutil.copy(add_cases, "elsewhere.npz"))
+        address = Address("127.0.0.1", port, "key")
+        assert rpc_client.check(address, cases, 60, compile_kernel(tmp_path, ADD)).ok
+        assert rpc_client.check(address, cases, 60, compile_kernel(tmp_path, "")).status == "wrong"
+        with pytest.raises(RuntimeError):
+            rpc_client.describe(address._replace(key="guess"))
+
+
 def test_measuring_checks_first(workshop, add_cases, tmp_path):
     verdict = workshop.measurer.measure(add_cases, 60, compile_kernel(tmp_path, ""), None)
     assert (verdict.status, verdict.latency_s) == ("wrong", None)
@@ -88,6 +113,15 @@ def test_inputs_are_the_same_each_time_and_suit_the_function(workshop):
     [first], [second] = (cases_of(workshop, traced(topi.log, (64,))) for _ in range(2))
     assert (first.initial[0] == second.initial[0]).all()
     assert (first.initial[0] > 0).all()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_reference_agrees_with_numpy(workshop, transposed):
+    large = operator(f"matmul m=389 n=401 k=397 transpose_b={transposed}")
+    [case] = cases_of(workshop, large.prim_func())
+    exact = large.reference(*(array.astype("float64") for array in case.initial.values()))
+    assert (abs(case.expected[2] - exact) <= case.tolerance[2]).all()
+    assert case.tolerance[2].max() < 1e-3
 
 
 def test_a_function_that_only_gives_nan_is_refused(workshop):

@@ -8,6 +8,7 @@ from typing import Protocol
 from tunery.errors import TuneryError, summary_of
 from tunery.jobs import Job, JobRequest
 from tunery.settings import Settings
+from tunery.workers.workshop import Workshop
 
 POLL_SECONDS = 0.1
 
@@ -30,12 +31,14 @@ class EmbeddedRun:
     def __init__(
         self, request: JobRequest, settings: Settings, stack: contextlib.ExitStack
     ) -> None:
+        request.check_size(settings.max_tensor_bytes)
+        workshop = stack.enter_context(contextlib.closing(Workshop(settings)))
+        # These take a second to import, which TVM spends loading on another core.
         from tunery.db.store import Store
         from tunery.workers.worker import Worker
 
-        request.check_size(settings.max_tensor_bytes)
         self._store = stack.enter_context(contextlib.closing(Store(settings)))
-        self._worker = stack.enter_context(contextlib.closing(Worker(self._store, settings)))
+        self._worker = Worker(self._store, workshop, settings)
         twin = self._store.jobs.unfinished_twin(request)
         self.resumed = twin is not None
         self.job = twin or self._store.jobs.submit(request, self._worker.token)

@@ -15,6 +15,7 @@ from tunery.service.app import create_app
 from tunery.service.context import Service
 from tunery.settings import Settings
 from tunery.workers.worker import Worker
+from tunery.workers.workshop import Workshop
 
 SHUTDOWN_SECONDS = 3
 
@@ -25,9 +26,10 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[str], No
         raise TuneryError(f"set TUNERY_TOKEN to serve on {host}, which others can reach", "--host")
     with (
         _listen(host, port) as listener,
+        contextlib.closing(Workshop(settings)) as workshop,
         contextlib.closing(Store(settings)) as store,
-        contextlib.closing(Worker(store, settings)) as worker,
     ):
+        worker = Worker(store, workshop, settings)
         thread = threading.Thread(target=worker.serve, name="worker")
         service = Service(store, worker.wake, lambda: thread.is_alive() and not server.should_exit)
         config = uvicorn.Config(

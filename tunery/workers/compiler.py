@@ -11,12 +11,16 @@ from tunery.workers.processes import Child, ChildError, Pool
 
 _MODULE = "tunery.workers.compiling"
 
+# Leaders are raced again later, and their builds are the slow ones.
+KEPT_BINARIES = 128
+
 
 class Compiler:
     def __init__(self, pool: Pool, spec: TaskSpec, timeout: float) -> None:
         self._pool = pool
         self._spec = spec
         self._timeout = timeout
+        self._binaries: dict[tuple[str, bool], bytes] = {}
 
     def offers(self) -> list[RuleOffer]:
         def ask(child: Child, rule: str) -> RuleOffer:
@@ -56,11 +60,16 @@ class Compiler:
 
         def build(child: Child, trace: str) -> bytes | Verdict:
             try:
-                return bytes(self._call(child, "build", trace, link))
+                return self._binaries.get((trace, link)) or self._call(child, "build", trace, link)
             except ChildError as error:
                 return Verdict(TrialStatus.BUILD_FAILED, f"the build failed: {error}")
 
-        return self._pool.map(build, traces)
+        results = self._pool.map(build, traces)
+        for trace, result in zip(traces, results, strict=True):
+            if isinstance(result, bytes):
+                self._binaries[trace, link] = result
+        self._binaries = dict(list(self._binaries.items())[-KEPT_BINARIES:])
+        return results
 
     def _call(self, child: Child, function: str, *arguments: object) -> Any:
         return child.call(f"{_MODULE}:{function}", self._spec, *arguments, timeout=self._timeout)

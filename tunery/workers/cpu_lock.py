@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tunery.errors import TuneryError
 from tunery.workers.processes import AbortedError
 
 POLL_SECONDS = 0.02
@@ -43,10 +44,13 @@ def cpu_lock(
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[int]:
     # Linux refuses O_CREAT on another user's file in /tmp, so creating and opening are apart.
-    with contextlib.suppress(FileExistsError):
-        path.touch(exist_ok=False)
-        path.chmod(0o644)
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            path.chmod(0o644)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise TuneryError(f"cannot open {path}: {error.strerror}", "TUNERY_CPU_LOCK") from None
     try:
         yield descriptor
     finally:

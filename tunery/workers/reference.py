@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tunery.search.analysis import loops_by_axis, stages_of
+from tunery.search.analysis import Schedule, Stage, loops_by_axis, stages_of
 from tunery.search.loops import spread
 from tunery.tvm_compat import build_library, use_threads
 from tunery.workers.checking import Case, poison, save_cases
@@ -143,9 +143,22 @@ def _run_numpy(operator: Operator, initial: Arrays) -> Arrays:
     return {len(initial): np.asarray(output)}
 
 
+def _hasten(schedule: Schedule, stage: Stage, threads: int) -> None:
+    """Work on several outputs at a time. Each still gets its terms in the order written."""
+    loops = loops_by_axis(schedule, stage)
+    sweeps = [loop for axis, loop in loops.items() if axis in stage.reduced]
+    outer, inner = [loops[axis] for axis in stage.spatial], []
+    if all(access.strides.get(stage.spatial[-1], 0) in (0, 1, 2) for access in stage.inputs):
+        inner.append(outer.pop())
+    if outer:
+        outer[-1], few = schedule.split(outer[-1], [None, 8])
+        inner.insert(0, few)
+    schedule.reorder(*outer, *sweeps, *inner)
+    spread(schedule, outer, threads)
+
+
 class _Unscheduled:
-    """The function as submitted. Slow stages get threads and a better loop order, which leaves
-    each output's terms in the order written."""
+    """The function as submitted, but for the loop order of stages that would take seconds."""
 
     def __init__(
         self, module: Any, function: Function, device: DeviceInfo, outputs: set[int]
@@ -160,15 +173,7 @@ class _Unscheduled:
         ) and not inspection.reads_before_writing(module["main"], outputs)
         for stage in stages:
             if stage.volume() > SLOW_STAGE and stage.spatial and stage.reduced:
-                loops = loops_by_axis(schedule, stage)
-                *outer, row = [loops[axis] for axis in stage.spatial]
-                sweeps = [loop for axis, loop in loops.items() if axis in stage.reduced]
-                if all(a.strides.get(stage.spatial[-1], 0) in (0, 1, 2) for a in stage.inputs):
-                    schedule.reorder(*outer, *sweeps, row)
-                    spread(schedule, outer, device.threads)
-                else:
-                    schedule.reorder(*outer, row, *sweeps)
-                    spread(schedule, [*outer, row], device.threads)
+                _hasten(schedule, stage, device.threads)
         self.library = build_library(schedule.mod, tvm.target.Target(json.loads(device.target)))
 
     def run(self, initial: Arrays, high: bool = True) -> Arrays:

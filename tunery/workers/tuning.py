@@ -86,7 +86,7 @@ class Tuning:
         if job.seconds is not None:
             reserve = min(FINISH_SECONDS, job.seconds / 5)
             deadline = slice_start + job.seconds - job.seconds_used - reserve
-        count = self._round_size(job, record, deadline)
+        count = self._round_size(job, deadline)
         hopeless = record is None and job.trials_done >= HOPELESS_TRIALS
         if count and not hopeless:
             self._round(job, history, record, count, deadline, progress)
@@ -103,17 +103,16 @@ class Tuning:
         limit = max(self._run_timeout, SLOWEST_OPERATION * self._function.flops)
         return Referee(self._workshop.measurer, self._compiler, self._trials, self._cases, limit)
 
-    def _round_size(self, job: Job, record: StoredRecord | None, deadline: float) -> int:
+    def _round_size(self, job: Job, deadline: float) -> int:
+        """As many as fit a slice and the budgets. The first round is short, and always runs."""
         builders = self._workshop.pool.size
-        if self._seconds_per_trial is None:
-            # A short first round, so that there is soon a record to show.
-            in_time = time.monotonic() < deadline or job.trials_done == 0
-            count = (builders if record is None else max(builders, ROUND_SIZE // 2)) * in_time
-        else:
-            affordable = min(SLICE_SECONDS, deadline - time.monotonic()) / self._seconds_per_trial
-            count = min(max(ROUND_SIZE, 2 * builders), max(0, round(affordable)))
-            if deadline - time.monotonic() > self._seconds_per_trial:
-                count = max(count, 1)
+        remaining = deadline - time.monotonic()
+        if job.trials_done and remaining < (self._seconds_per_trial or 0):
+            return 0
+        count = builders
+        if self._seconds_per_trial:
+            affordable = int(min(SLICE_SECONDS, remaining) / self._seconds_per_trial)
+            count = min(max(ROUND_SIZE, 2 * builders), max(1, affordable))
         return count if job.trials is None else min(count, max(0, job.trials - job.trials_done))
 
     def _round(

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from sqlalchemy.exc import OperationalError
 
@@ -33,20 +33,14 @@ class NoMeasurerError(Exception):
 class Worker:
     """Run `serve` or `run_job` on one thread; `stop` and `wake` may be called from any."""
 
-    def __init__(
-        self,
-        store: Store,
-        settings: Settings,
-        make_workshop: Callable[[Settings, threading.Event], Workshop] = Workshop,
-    ) -> None:
+    def __init__(self, store: Store, workshop: Workshop, settings: Settings) -> None:
         self.token = uuid.uuid4().hex
         self._store = store
         self._settings = settings
         self._stopping = threading.Event()
-        self._abort = threading.Event()
+        self._abort = workshop.abort
         self._wake = threading.Event()
-        self._make_workshop = make_workshop
-        self._workshop = make_workshop(settings, self._abort)
+        self._workshop = workshop
         self._tunings: dict[str, Tuning] = {}
 
     def wake(self) -> None:
@@ -58,9 +52,6 @@ class Worker:
         self._stopping.set()
         self._abort.set()
         self._wake.set()
-
-    def close(self) -> None:
-        self._workshop.close()
 
     def serve(self) -> None:
         """Give every job a slice in turn, until stopped."""
@@ -119,9 +110,8 @@ class Worker:
             pass
         except WarmParentLostError:
             logger.warning("the build processes have died; starting new ones")
-            self._workshop.close()
             self._tunings.clear()
-            self._workshop = self._make_workshop(self._settings, self._abort)
+            self._workshop.restart()
         finally:
             done.set()
             thread.join()
@@ -131,34 +121,39 @@ class Worker:
             self._store.leases.release(lease, requeue=self._stopping.is_set())
 
     def _slice(self, lease: Lease, may_wait: bool) -> None:
+        """Advance a job, or fail it: no job's trouble may stop the worker."""
+        leases = self._store.leases
+        try:
+            return self._advance(lease)
+        except NoMeasurerError as missing:
+            if may_wait:
+                return leases.park(lease, str(missing))
+            cause = f"target: it needs {missing}, and none is attached"
+        except TuneryError as error:
+            cause = str(error)
+        except (AbortedError, LeaseLostError, WarmParentLostError, OperationalError):
+            raise
+        except Exception as error:
+            logger.exception("job %s failed", lease.job_id)
+            cause = f"internal error: {type(error).__name__}: {summary_of(error)}"
+        return leases.commit(lease, Progress(error=cause))
+
+    def _advance(self, lease: Lease) -> None:
         leases = self._store.leases
 
         def say_waiting() -> None:
             leases.set_waiting(lease, "the CPU, which another Tunery process is using")
 
-        with contextlib.ExitStack() as stack:
+        with cpu_lock(self._settings.cpu_lock, self._abort, say_waiting):
             start = time.monotonic()
-            try:
-                stack.enter_context(cpu_lock(self._settings.cpu_lock, self._abort, say_waiting))
-                start = time.monotonic()
-                job = self._store.jobs.get(lease.job_id)
-                tuning = self._tuning(job)
-                leases.begin(lease, tuning.task, tuning.rules)
-                progress = tuning.advance(job, start)
-            except NoMeasurerError as missing:
-                if may_wait:
-                    return leases.park(lease, str(missing))
-                progress = Progress(error=f"target: it needs {missing}, and none is attached")
-            except TuneryError as error:
-                progress = Progress(error=str(error))
-            except (AbortedError, LeaseLostError, WarmParentLostError, OperationalError):
-                raise
-            except Exception as error:
-                logger.exception("job %s failed", lease.job_id)
-                cause = f"{type(error).__name__}: {summary_of(error)}"
-                progress = Progress(error=f"internal error: {cause}")
+            job = self._store.jobs.get(lease.job_id)
+            if job.waiting_for:
+                leases.set_waiting(lease, None)
+            tuning = self._tuning(job)
+            leases.begin(lease, tuning.task, tuning.rules)
+            progress = tuning.advance(job, start)
             progress.seconds = time.monotonic() - start
-            return leases.commit(lease, progress)
+            leases.commit(lease, progress)
 
     def _tuning(self, job: Job) -> Tuning:
         if job.id not in self._tunings:

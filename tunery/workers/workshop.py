@@ -28,12 +28,22 @@ NUMPY_TIMEOUT = 5
 
 
 class Workshop:
-    def __init__(self, settings: Settings, abort: threading.Event) -> None:
+    """TVM starts loading as soon as this is made. Setting `abort` makes its calls raise."""
+
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._parent = WarmParent(settings.threads, abort)
-        size = min(settings.threads, MAX_BUILD_PROCESSES)
-        self.pool = Pool(self._parent, size, BUILD_MEMORY_BYTES)
-        self.measurer = LocalMeasurer(self._parent, settings.threads)
+        self.abort = threading.Event()
+        self._start()
+
+    def _start(self) -> None:
+        threads = self._settings.threads
+        self._parent = WarmParent(threads, self.abort)
+        self.pool = Pool(self._parent, min(threads, MAX_BUILD_PROCESSES), BUILD_MEMORY_BYTES)
+        self.measurer = LocalMeasurer(self._parent, threads)
+
+    def restart(self) -> None:
+        self.close()
+        self._start()
 
     def close(self) -> None:
         self._parent.close()

@@ -125,6 +125,7 @@ class _Tiler:
         self.block = contraction.stage.block
         self.depth_rank = len(contraction.depth)
         self.tiling = tiling
+        self._peels_columns = tiling.peel_columns and tiling.extra_columns > 0
         self.form = to_matrix_form(schedule, contraction)
 
     def run(self) -> None:
@@ -153,7 +154,7 @@ class _Tiler:
             self._pack_columns(column_pack, task)
         if row_pack:
             self._pack_rows(row_pack, row_tile)
-        self._write_back(write_back, panel)
+        self._write_back(write_back, row_tile if self._peels_columns else panel)
 
         if tiling.parallel and tiling.tasks > 1:
             schedule.parallel(task)
@@ -164,7 +165,7 @@ class _Tiler:
         schedule.decompose_reduction(self.block, self._unroll_depth(depth)[0])
         if tiling.extra_rows and not tiling.pack_rows:
             peel(schedule, row_tile)
-        if tiling.extra_columns and (tiling.peel_columns or not tiling.pack_columns):
+        if tiling.extra_columns and not tiling.pack_columns:
             peel(schedule, panel)
 
     def _operand(self, read: int, copy: BlockRV, pack: bool) -> BlockRV | None:
@@ -188,7 +189,7 @@ class _Tiler:
             schedule.reorder(panel, *depth)
         schedule.unroll(vector)
         schedule.vectorize(lane)
-        if tiling.extra_columns and tiling.peel_columns:
+        if self._peels_columns:
             peel(schedule, panel)
 
     def _pack_rows(self, packer: BlockRV, row_tile: LoopRV) -> None:
@@ -199,16 +200,19 @@ class _Tiler:
             schedule.reorder(*depth, row)
             schedule.unroll(row)
 
-    def _write_back(self, block: BlockRV, panel: LoopRV) -> None:
+    def _write_back(self, block: BlockRV, loop: LoopRV) -> None:
+        """After each tile; or after each strip of tiles, so that peeling copies no kernel."""
         schedule = self.schedule
-        schedule.reverse_compute_at(block, panel, preserve_unit_loops=True)
+        schedule.reverse_compute_at(block, loop, preserve_unit_loops=True)
         row, columns = schedule.get_loops(block)[-2:]
         if self.tiling.geometry.columns_store_as_vectors:
-            _, lane = schedule.split(columns, [None, self.tiling.geometry.lanes])
+            columns, lane = schedule.split(columns, [None, self.tiling.geometry.lanes])
             schedule.vectorize(lane)
         else:
             schedule.reorder(columns, row)
             schedule.unroll(row)
+        if self._peels_columns:
+            peel(schedule, columns)
 
     def _lay_out_packs(self) -> None:
         """Store each pack in the order in which the kernel reads it."""

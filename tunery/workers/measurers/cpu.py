@@ -27,6 +27,7 @@ from tunery.workers.measurers.host import describe_host
 from tunery.workers.messages import Verdict
 from tunery.workers.timing import typical
 
+FUNCTIONS = ("describe", "last_exit", "find_cases", "receive_cases", "check", "measure", "race")
 KEPT_CASE_FILES = 16
 WINDOWS = 7
 CUTOFF_FACTOR = 2
@@ -38,7 +39,7 @@ def start(key: str, threads: int) -> int:
     """Serve on loopback in the background, and return the port."""
     use_threads(threads)
     service = _Service(threads)
-    for name in ("describe", "last_exit", "has_cases", "receive_cases", "check", "measure", "race"):
+    for name in FUNCTIONS:
         tvm.register_global_func(f"tunery.{name}", getattr(service, name), override=True)
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -66,18 +67,21 @@ class _Service:
     def describe(self) -> str:
         return json.dumps(dataclasses.asdict(describe_host(self._threads)))
 
-    def has_cases(self, name: str) -> bool:
-        return self._cases_path(name).exists()
+    def find_cases(self, name: str, clients_path: str) -> bool:
+        """Whether no upload is needed. RPC carries about 25 MB/s, so a shared disk is used."""
+        path = self._cases_path(name)
+        if not path.exists() and Path(clients_path).exists():
+            self._make_room()
+            path.symlink_to(clients_path)
+        return path.exists()
 
     def receive_cases(self, name: str, offset: int, chunk: bytes, last: bool) -> None:
         partial = self._folder / "upload"
         with partial.open("ab" if offset else "wb") as file:
             file.write(chunk)
         if last:
+            self._make_room()
             partial.rename(self._cases_path(name))
-            stored = sorted(self._folder.glob("*.npz"), key=lambda path: path.stat().st_mtime)
-            for path in stored[:-KEPT_CASE_FILES]:
-                path.unlink()
 
     def check(self, cases: str, limit: float, binary: bytes) -> str:
         """Run every case, with both poisons."""
@@ -118,6 +122,12 @@ class _Service:
             bench.take_turns(kernels, windows, limit)
         return json.dumps([typical(times) for times in windows])
 
+    def _make_room(self) -> None:
+        stored = sorted(self._folder.glob("*.npz"), key=lambda path: path.lstat().st_mtime)
+        for place, path in enumerate(reversed(stored), 1):
+            if place >= KEPT_CASE_FILES or not path.exists():
+                path.unlink()
+
     def _cases_path(self, name: str) -> Path:
         return self._folder / f"{Path(name).stem}.npz"
 
@@ -127,7 +137,6 @@ class _Service:
         if self._loaded is None or self._loaded[0] != cases:
             self._loaded = None  # frees the last workload's tensors first
             self._loaded = cases, Bench(*load_cases(self._cases_path(cases)))
-            self._cases_path(cases).touch()
         return self._loaded[1]
 
     def _load(self, binary: bytes) -> Any:

@@ -11,7 +11,7 @@ from tunery.jobs import TrialStatus
 from tunery.workers.messages import Address, DeviceInfo, Verdict
 from tunery.workers.processes import describe_exit
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 1 << 20
 
 # A new session costs more than a kernel's timing, so it is kept for as long as it is healthy.
 _sessions: dict[Address, Any] = {}
@@ -54,7 +54,7 @@ def _judge(address: Address, function: str, cases: Path, limit: float, *rest: ob
 
 
 def _send_cases(address: Address, cases: Path) -> None:
-    if _call(address, "has_cases", cases.name):
+    if _call(address, "find_cases", cases.name, str(cases)):
         return
     size = cases.stat().st_size
     with cases.open("rb") as file:
