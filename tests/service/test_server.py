@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -30,6 +33,12 @@ def test_own_function_in_and_a_log_for_stock_tvm_out(server, tmp_path):
     output = apply_with_stock_tvm(log, inputs, tvm.ir.save_json(functions.scaled_dense))
     np.testing.assert_allclose(output, np.maximum(x @ weights.T * 0.5 + offset, 0), atol=1e-5)
     assert "libtvm" not in "".join(mapped.path for mapped in server.process.memory_maps())
+
+
+def test_the_example_runs(server):
+    example = Path(__file__).parents[2] / "examples" / "tune_over_http.py"
+    output = subprocess.check_output([sys.executable, example, server.url, "1"], text=True)
+    assert "matches NumPy" in output
 
 
 def test_one_log_holds_every_workload_of_a_target(server, tmp_path):
