@@ -50,7 +50,7 @@ def test_rfactor_works_beside_a_block_without_loops():
     mean = operator("reduce shape=64 function=mean")
     schedule = task_of(mean.prim_func()).new_schedule()
     _, lanes = schedule.split(schedule.get_loops("reduce")[0], [None, 8])
-    tvm_compat.rfactor(schedule, lanes)
+    tvm_compat.rfactor(schedule, lanes, axis=0)
     assert_matches_numpy(mean, schedule.mod)
 
 

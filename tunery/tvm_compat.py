@@ -83,13 +83,13 @@ def constant_value(constant: Any) -> int | float:
     return bool(value) if constant.ty.dtype == "bool" else value
 
 
-def rfactor(schedule: Any, loop: Any) -> Any:
-    """Factor a loop out into the last axis. TVM fails if any block has no loop around it."""
+def rfactor(schedule: Any, loop: Any, axis: int) -> Any:
+    """TVM's rfactor fails a check if any block has no loop around it."""
     root = schedule.get_sblock(schedule.mod["main"].body.block.name_hint)
     for block in schedule.get_child_blocks(root):
         if not schedule.get_loops(block):
             schedule.add_unit_loop(block)
-    return schedule.rfactor(loop, factor_axis=-1)
+    return schedule.rfactor(loop, factor_axis=axis)
 
 
 def build_library(module: Any, target: Any) -> Any:

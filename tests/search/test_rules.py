@@ -43,13 +43,15 @@ MATMULS = operators(
     "matmul",
     m=EXTENTS,
     n=EXTENTS,
-    k=EXTENTS,
+    k=EXTENTS | st.sampled_from([130, 192]),
     batch=st.sampled_from([None, 1, 3]),
     transpose_a=st.booleans(),
     transpose_b=st.booleans(),
     **EPILOGUE,
 )
-CONVOLUTIONS = st.sampled_from([(1, 3, 17), (1, 1, 8), (2, 4, 6), (3, 6, 24), (5, 5, 5)]).flatmap(
+CONVOLUTIONS = st.sampled_from(
+    [(1, 3, 17), (1, 1, 8), (2, 4, 6), (3, 6, 24), (5, 5, 5), (1, 20, 9)]
+).flatmap(
     lambda channels: operators(
         "conv2d",
         n=st.integers(1, 2),

@@ -149,7 +149,7 @@ def test_jobs_are_listed_in_pages(client):
         ("/v1/logs?target=abacus", 422, "target"),
         ("/v1/jobs?limit=0", 422, "limit"),
         ("/v1/jobs?state=asleep", 422, "state"),
-        ("/v1/nothing", 404, None),
+        ("/v1/nothing", 404, "path"),
     ],
 )
 def test_every_error_has_the_same_shape(client, path, status, field):
@@ -171,6 +171,7 @@ def test_every_example_is_accepted(client):
     assert all(client.post("/v1/jobs", json=each).status_code == 202 for each in requests)
     assert all("dtype" in operator["schema"]["properties"] for operator in catalog)
     assert "HTTPValidationError" not in json.dumps(document)
+    assert "Errors" in document["components"]["schemas"]
 
 
 def test_health_follows_the_worker(store):

@@ -1,5 +1,6 @@
 """Threads and vectors for a single stage, with no packing or tiling for reuse."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -11,11 +12,14 @@ from tunery.tvm_compat import rfactor
 PARALLEL_THRESHOLD = 1 << 14
 # With this many tasks a thread, an uneven share loses at most a sixteenth.
 TASKS_PER_THREAD = 16
+# A sum over more rows than this leaves the cache if it is taken a few columns at a time.
+LONG_SUM = 32
 
 
 @dataclass(frozen=True)
 class LoopStyle:
     vectors: int = 4  # accumulators that a reduction keeps in flight
+    rows: int = 4  # rows that a sum over rows adds at a time
     explicit_vectors: bool = True  # otherwise LLVM vectorises the innermost loop, tail and all
     parallel_threshold: int = PARALLEL_THRESHOLD
 
@@ -42,6 +46,7 @@ def spread(schedule: Schedule, loops: list[LoopRV], threads: int) -> None:
         schedule.parallel(schedule.fuse(*chosen))
 
 
+@functools.lru_cache(maxsize=1024)
 def largest_divisor(extent: int, limit: int) -> int:
     return next(size for size in range(min(extent, limit), 0, -1) if extent % size == 0)
 
@@ -58,6 +63,8 @@ def schedule_stage(schedule: Schedule, stage: Stage, cpu: Cpu, style: LoopStyle)
         nest.pointwise()
     elif sweep is not None and not along_rows and stage.extents[sweep] >= 2 * nest.lanes:
         nest.reduce_in_lanes(sweep)
+    elif along_rows and len(stage.reduced) == 1 and stage.volume(stage.reduced) > LONG_SUM:
+        nest.reduce_by_rows()
     elif stage.spatial:
         nest.reduce_across_lanes()
 
@@ -82,10 +89,10 @@ class _Nest:
         if self.style.explicit_vectors and not branches and self._extent(inner) % self.lanes == 0:
             inner, vector = self.schedule.split(inner, [None, self.lanes])
             self.schedule.vectorize(vector)
-        self._spread([*outer, inner])
+        spread(self.schedule, [*outer, inner], self.threads)
 
     def reduce_across_lanes(self) -> None:
-        """Each lane is another output: column sums, pooling, depthwise convolution."""
+        """Each lane is another output, and the sum is short: pooling, depthwise convolution."""
         schedule = self.schedule
         *outer, row = self.spatial
         extent = self._extent(row)
@@ -100,8 +107,26 @@ class _Nest:
         schedule.reorder(*outer, tiles, *sweeps, tile)
         if explicit:
             self._vectorize(tile, lanes)
-        self._spread([*outer, tiles])
+        spread(schedule, [*outer, tiles], self.threads)
         schedule.decompose_reduction(self.stage.block, sweeps[0])
+
+    def reduce_by_rows(self) -> None:
+        """Whole rows are added a few at a time, in memory order: column sums, vector @ matrix."""
+        schedule, block = self.schedule, self.stage.block
+        [sweep] = self.reduced.values()
+        extent, group = self._extent(sweep), self.style.rows
+        shares = self._shares(extent, group, self.stage.volume(self.stage.spatial[:-1]))
+        share, steps, member = schedule.split(sweep, [shares, None, group])
+        schedule.reorder(*self.spatial, share, steps, member)
+        if shares > 1:
+            block = rfactor(schedule, share, axis=0)
+        *outer, row, share, steps, member = schedule.get_loops(block)
+        schedule.reorder(*outer, share, steps, row, member)
+        schedule.unroll(member)
+        spread(schedule, [*outer, share] if shares > 1 else outer, self.threads)
+        schedule.decompose_reduction(block, steps if shares > 1 else share)
+        if extent % (shares * group):
+            peel(schedule, steps)
 
     def reduce_in_lanes(self, sweep: int) -> None:
         """Each lane holds a partial result along the contiguous axis: row sums, dot products."""
@@ -109,27 +134,29 @@ class _Nest:
         extent = self.stage.extents[sweep]
         others = [loop for axis, loop in self.reduced.items() if axis != sweep]
         width = self.lanes * min(self.style.vectors, extent // self.lanes)
-        few_outputs = self.stage.volume(self.stage.spatial) < self.threads
-        length = width * -(-extent // (width * (self.threads if few_outputs else 1)))
-        shares = -(-extent // length)
+        shares = self._shares(extent, width, self.stage.volume(self.stage.spatial))
         share, steps, lane = schedule.split(self.reduced[sweep], [shares, None, width])
         schedule.reorder(*self.spatial, *others, steps, share, lane)
-        partial = rfactor(schedule, schedule.fuse(share, lane))
+        partial = rfactor(schedule, schedule.fuse(share, lane), axis=-1)
 
-        loops = schedule.get_loops(partial)
-        *outer, steps, fused = loops
+        *outer, steps, fused = schedule.get_loops(partial)
         spatial, others = outer[: len(outer) - len(others)], outer[len(outer) - len(others) :]
         share, lane = schedule.split(fused, [shares, width])
         schedule.reorder(*spatial, share, *others, steps, lane)
         self._vectorize(lane, self.lanes)
         if shares == 1 and self.spatial:
             schedule.reverse_compute_at(self.stage.block, spatial[-1], preserve_unit_loops=True)
-            self._spread(spatial)
+            spread(schedule, spatial, self.threads)
         else:
-            self._spread([*spatial, share])
-        schedule.decompose_reduction(partial, [*others, steps][0])
+            spread(schedule, [*spatial, share], self.threads)
+        schedule.decompose_reduction(partial, others[0] if others else steps)
         if extent % (shares * width):
             peel(schedule, steps)
+
+    def _shares(self, extent: int, step: int, tasks: int) -> int:
+        """Into how many parts to cut a sum, none empty, if its outputs alone leave threads idle."""
+        wanted = self.threads if tasks < self.threads else 1
+        return -(-extent // (step * -(-extent // (step * wanted))))
 
     def _extent(self, loop: LoopRV) -> int:
         return int(self.schedule.get(loop).extent)
@@ -138,6 +165,3 @@ class _Nest:
         vectors, vector = self.schedule.split(loop, [None, lanes])
         self.schedule.unroll(vectors)
         self.schedule.vectorize(vector)
-
-    def _spread(self, loops: list[LoopRV]) -> None:
-        spread(self.schedule, loops, self.threads)

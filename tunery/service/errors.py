@@ -23,6 +23,7 @@ from tunery.errors import (
 MAX_PROBLEMS = 20
 
 _STATUS = {InvalidError: 422, NotFoundError: 404, ConflictError: 409, BusyError: 429}
+_FIELD = {404: "path", 405: "method", 413: "body"}
 
 
 class Errors(BaseModel):
@@ -30,7 +31,9 @@ class Errors(BaseModel):
 
 
 def documented(causes: Mapping[int, str]) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": Errors, "description": cause} for status, cause in causes.items()}
+    # With `model`, FastAPI would give an error the media type of the route's success.
+    content = {"application/json": {"schema": {"$ref": "#/components/schemas/Errors"}}}
+    return {status: {"description": cause, "content": content} for status, cause in causes.items()}
 
 
 def error_response(
@@ -54,7 +57,7 @@ def install_handlers(app: FastAPI) -> None:
         if error.status_code == 400 and error.__cause__:
             cause = f"not valid JSON: {summary_of(error.__cause__)}"
             return error_response(422, [Problem(field="body", cause=cause)])
-        problem = Problem(field=None, cause=error.detail)
+        problem = Problem(field=_FIELD.get(error.status_code), cause=error.detail)
         return error_response(error.status_code, [problem], error.headers)
 
     @app.exception_handler(Exception)

@@ -7,7 +7,7 @@ from sqlalchemy.exc import OperationalError
 from tunery import __version__
 from tunery.errors import TuneryError, summary_of
 from tunery.service.context import Current
-from tunery.service.errors import documented
+from tunery.service.errors import Errors
 from tunery.workloads.catalog import OPERATORS
 from tunery.workloads.tir import TVM_VERSION
 
@@ -31,7 +31,7 @@ class Catalog(BaseModel):
     operators: list[OperatorInfo]
 
 
-@router.get("/healthz", responses=documented({503: "It cannot take jobs."}))
+@router.get("/healthz", responses={503: {"model": Errors, "description": "It cannot take jobs."}})
 def health(service: Current) -> Health:
     if not service.working():
         raise TuneryError("the search worker has stopped")

@@ -62,5 +62,10 @@ class Operator(Fields):
     def title(self) -> str:
         """The words that `tunery tune` takes for this operator."""
         fields = self.model_dump(mode="json", exclude_defaults=True, exclude={"op"})
-        words = (f"{key}={value}".replace(" ", "").lower() for key, value in fields.items())
-        return " ".join([self.op, *words])
+        return " ".join([self.op, *(f"{key}={_word(value)}" for key, value in fields.items())])
+
+
+def _word(value: object) -> str:
+    if isinstance(value, list) and value:
+        return ",".join(map(str, value))
+    return str(value).lower()

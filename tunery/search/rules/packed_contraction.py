@@ -16,8 +16,12 @@ from tunery.search.hardware import Cpu
 from tunery.search.loops import LoopStyle, peel, schedule_stage
 from tunery.search.rules.base import DeclinedError, KnobRule, Task
 from tunery.search.tiling import Geometry, Tiling
+from tunery.search.tiling_cost import relative_cost
 
 GUESSES = 8
+DEPTH_LIMITS = (2048, 1024, 512, 256, 128, 64)
+# Past this estimate the stage is bound by memory, and another rule deserves the early trials.
+POOR_FIT = 4
 # A window this short is unrolled whole, since a loop over it costs as much as its body.
 SHORT_WINDOW = 7
 
@@ -45,12 +49,14 @@ class PackedContraction(KnobRule):
         self._geometries = [Geometry.of(c, task.cpu) for c in contractions[self._steered]]
         threads, registers = task.cpu.threads, task.cpu.vector_registers
         shares = {share for share in range(1, threads + 1) if threads % share == 0}
+        longest = self._geometries[0].depth
         self.choices = {
             "orientation": range(len(self._geometries)),
             "rows": range(1, min(registers - 2, 14) + 1),
             "vectors": range(1, 13),
             "panels": (*range(1, 33), 48, 64),
             "row_blocks": sorted(shares | {threads * factor for factor in (2, 4, 8)}),
+            "depth_limit": (longest, *(limit for limit in DEPTH_LIMITS if limit < longest)),
             "pack_rows": (False, True),
             "pack_columns": (True, False),
             "peel_columns": (False, True),
@@ -59,24 +65,36 @@ class PackedContraction(KnobRule):
         }
 
     def estimate(self, knobs: Knobs) -> float:
-        return self._tiling(knobs).relative_cost(self.task.cpu)
+        return relative_cost(self._tiling(knobs), self.task.cpu)
 
     def guesses(self) -> list[Knobs]:
         """The best blocking of each of the best register tiles, and of each orientation."""
-        first = self.safe_knobs()
+        by_side = [self._best_tiles(side) for side in self.choices["orientation"]]
+        leaders = sorted((tiles[0] for tiles in by_side), key=self.estimate)
+        others = sorted((knobs for tiles in by_side for knobs in tiles[1:]), key=self.estimate)
+        count = GUESSES if self.estimate(leaders[0]) < POOR_FIT else 1
+        return sorted([*leaders, *others][:count], key=self.estimate)
+
+    def _best_tiles(self, orientation: int) -> list[Knobs]:
+        tile_knobs = ("orientation", "rows", "vectors", "row_blocks")
+        usual = self.safe_knobs() | {"orientation": orientation, "peel_columns": True}
+        # Wide blocks pay off only with a short depth, which no single step of a climb finds.
+        blockings = [{"panels": panels} for panels in (1, 2, 4, 8)]
+        if 256 in self.choices["depth_limit"]:
+            blockings += [{"panels": panels, "depth_limit": 256} for panels in (4, 16)]
         tiles = [
-            first | {"orientation": side, "rows": rows, "vectors": vectors, "row_blocks": blocks}
-            for side in self.choices["orientation"]
+            usual | {"rows": rows, "vectors": vectors, "row_blocks": blocks}
             for rows in self.choices["rows"]
             for vectors in self.choices["vectors"]
             for blocks in sorted({1, self.task.cpu.threads})
         ]
-        fixed = ("orientation", "rows", "vectors", "row_blocks")
-        feasible = (tile for tile in tiles if math.isfinite(self.estimate(tile)))
-        ranked = sorted((self.climb(tile, fixed) for tile in feasible), key=self.estimate)
-        leaders = {knobs["orientation"]: knobs for knobs in reversed(ranked)}
-        others = [knobs for knobs in ranked if knobs not in leaders.values()]
-        return sorted([*leaders.values(), *others][:GUESSES], key=self.estimate)
+        starts = [
+            min((tile | blocking for blocking in blockings), key=self.estimate)
+            for tile in tiles
+            if math.isfinite(self.estimate(tile))
+        ]
+        promising = sorted(starts, key=self.estimate)[: 2 * GUESSES]
+        return sorted((self.climb(knobs, tile_knobs) for knobs in promising), key=self.estimate)
 
     def apply(self, knobs: Knobs) -> Schedule:
         if not self._tiling(knobs).fits(self.task.cpu):
@@ -102,7 +120,9 @@ class PackedContraction(KnobRule):
 
     def _tiling(self, knobs: Knobs) -> Tiling:
         sizes = dict(knobs)
-        return Tiling(self._geometries[sizes.pop("orientation")], **sizes)
+        geometry = self._geometries[sizes.pop("orientation")]
+        depth_blocks = geometry.depth_blocks(sizes.pop("depth_limit"))
+        return Tiling(geometry, depth_blocks=depth_blocks, **sizes)
 
 
 def _contractions_in(schedule: Schedule) -> list[list[Contraction]]:
@@ -148,13 +168,17 @@ class _Tiler:
         )
         # The inner of the two is held in registers beside the accumulator, so it is the shorter.
         tile = (row, vector) if tiling.rows >= tiling.vectors else (vector, row)
-        schedule.reorder(batch, column_block, row_block, row_tile, panel, *depth, *tile, lane)
-        task = schedule.fuse(batch, column_block, row_block)
+        passes = []
+        if tiling.depth_blocks > 1:
+            *passes, depth[0] = schedule.split(depth[0], [tiling.depth_blocks, None])
+        blocks = batch, column_block, row_block
+        schedule.reorder(*blocks, *passes, row_tile, panel, *depth, *tile, lane)
+        task = schedule.fuse(*blocks)
         if column_pack:
-            self._pack_columns(column_pack, task)
+            self._pack_columns(column_pack, passes[0] if passes else task)
         if row_pack:
             self._pack_rows(row_pack, row_tile)
-        self._write_back(write_back, row_tile if self._peels_columns else panel)
+        self._write_back(write_back, task if passes else row_tile if self._peels_columns else panel)
 
         if tiling.parallel and tiling.tasks > 1:
             schedule.parallel(task)
@@ -162,7 +186,7 @@ class _Tiler:
         schedule.unroll(vector)
         schedule.vectorize(lane)
         self._lay_out_packs()
-        schedule.decompose_reduction(self.block, self._unroll_depth(depth)[0])
+        schedule.decompose_reduction(self.block, [*passes, *self._unroll_depth(depth)][0])
         if tiling.extra_rows and not tiling.pack_rows:
             peel(schedule, row_tile)
         if tiling.extra_columns and not tiling.pack_columns:
@@ -201,7 +225,7 @@ class _Tiler:
             schedule.unroll(row)
 
     def _write_back(self, block: BlockRV, loop: LoopRV) -> None:
-        """After each tile; or after each strip of tiles, so that peeling copies no kernel."""
+        """After each tile; after each strip, so that peeling copies no kernel; or after a task."""
         schedule = self.schedule
         schedule.reverse_compute_at(block, loop, preserve_unit_loops=True)
         row, columns = schedule.get_loops(block)[-2:]
@@ -210,7 +234,8 @@ class _Tiler:
             schedule.vectorize(lane)
         else:
             schedule.reorder(columns, row)
-            schedule.unroll(row)
+            if self.tiling.depth_blocks == 1:
+                schedule.unroll(row)
         if self._peels_columns:
             peel(schedule, columns)
 

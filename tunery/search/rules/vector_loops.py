@@ -16,6 +16,7 @@ class VectorLoops(KnobRule):
             raise DeclinedError("no block has a loop nest of its own to vectorise")
         self.choices = {
             "vectors": (1, 2, 4, 8),
+            "rows": (1, 2, 4, 8),
             "explicit_vectors": (True, False),
             "parallel_threshold": tuple(int(PARALLEL_THRESHOLD * 4**step) for step in range(-1, 3)),
         }
