@@ -48,6 +48,17 @@ def write_diagonal(x: T.Buffer((30,), "float32"), y: T.Buffer((30, 30), "float32
 
 
 @T.prim_func(s_tir=True)
+def guarded_triangle(x: T.Buffer((32,), "float32"), y: T.Buffer((32,), "float32")):
+    for i in range(32):
+        y[i] = T.float32(0)
+        for j in range(5):
+            if i + j < 32:
+                y[i] += x[i + j]
+        for j in range(i + 1):
+            y[i] += x[i - j]
+
+
+@T.prim_func(s_tir=True)
 def write_out_of_bounds(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
     for i in range(9):
         y[i] = x[0]

@@ -124,6 +124,12 @@ def test_a_large_reference_agrees_with_numpy(workshop, transposed):
     assert case.tolerance[2].max() < 1e-3
 
 
+def test_inputs_keep_the_result_within_its_dtype(workshop):
+    divide = operator("elementwise shape=1000x1000 function=divide dtype=float16")
+    [case] = load_cases(workshop.make_cases("divide", workshop.load(divide), divide))[1]
+    assert abs(case.expected[2]).max() < 65504
+
+
 def test_a_function_that_only_gives_nan_is_refused(workshop):
     with pytest.raises(TuneryError, match="not finite"):
         cases_of(workshop, traced(lambda x: topi.sqrt(-topi.abs(x) - 1), (8,)))

@@ -13,6 +13,8 @@ from tests.support import apply_with_stock_tvm
 
 ODD_FUNCTIONS = {
     "no blocks": functions.running_sum_without_blocks,
+    "guards": functions.guarded_triangle,
+    "uneven windows": traced(lambda x: topi.nn.adaptive_pool(x, (5, 5), "avg"), (1, 3, 14, 14)),
     "in place": functions.update_in_place,
     "partly written": functions.write_diagonal,
     "attention": traced(functions.attention, (19, 16), (23, 16), (23, 24)),

@@ -43,14 +43,14 @@ class Ranker:
     @classmethod
     def train(cls, examples: Sequence[Example]) -> Self | None:
         """None if no two examples can be compared."""
-        import xgboost
-
         groups: dict[tuple[int, ...], list[Example]] = {}
         for example in examples:
             groups.setdefault(example.group, []).append(example)
         usable = [group for group in groups.values() if len({e.latency_s for e in group}) > 1]
         if not usable:
             return None
+        import xgboost
+
         data = xgboost.DMatrix(
             np.stack([example.features for group in usable for example in group]),
             label=np.concatenate([_speeds(group) for group in usable]),

@@ -91,7 +91,9 @@ class _CaseMaker:
     def _usable(self, outputs: Arrays) -> bool:
         if self.style.allows_infinity:
             return not any(np.isnan(array).any() for array in outputs.values())
-        return all(np.isfinite(array).all() for array in outputs.values())
+        # NumPy's float64 may hold what the output's own dtype cannot.
+        rounded = (array.astype(self.arguments[index].dtype) for index, array in outputs.items())
+        return all(np.isfinite(array).all() for array in rounded)
 
     def _stored(self, index: int, array: Array) -> Array:
         dtype = self.arguments[index].dtype

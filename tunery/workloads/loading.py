@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 
 from tunery.errors import InvalidError, brief, summary_of
 from tunery.tvm_compat import as_looked_up, nodes_of
+from tunery.workloads.bounds import overruns
 from tunery.workloads.catalog import Workload
 from tunery.workloads.function import Function
 from tunery.workloads.inspection import executions, spec_of, written_arguments
@@ -39,8 +40,6 @@ def load(workload: Workload, max_tensor_bytes: int) -> Function:
     temporaries = [spec_of(buffer) for buffer in _temporaries(function)]
     steps = sum(count for _, count in executions(function))
     check_size([*arguments, *temporaries], steps, max_tensor_bytes)
-    if not isinstance(workload, Operator):
-        _check_bounds(module)
     return Function(
         structural_hash=str(tvm_ffi.structural_hash(module) % 2**64),
         module=tvm.ir.save_json(module),
@@ -86,6 +85,8 @@ def _check_contents(module: Any) -> None:
     for key in keys:
         if key.startswith("pragma_import"):
             raise InvalidError(f"imports code with {brief(key)}, which is not allowed", FIELD)
+    if overrun := next(overruns(function), None):
+        raise InvalidError(f"an access is out of bounds: {overrun}", FIELD)
     if not written_arguments(function):
         raise InvalidError("the function writes to none of its arguments", FIELD)
 
@@ -108,13 +109,6 @@ def _check_buffer(buffer: Any) -> None:
 def _temporaries(function: Any) -> list[Any]:
     in_blocks = [b for block in nodes_of(function.body, s_tir.SBlock) for b in block.alloc_buffers]
     return in_blocks + [alloc.buffer for alloc in nodes_of(function.body, tirx.AllocBuffer)]
-
-
-def _check_bounds(module: Any) -> None:
-    try:
-        s_tir.analysis.OOBChecker()(module)
-    except Exception as error:
-        raise InvalidError(f"an access is out of bounds: {summary_of(error)}", FIELD) from None
 
 
 def _flops(module: Any, steps: float) -> float:

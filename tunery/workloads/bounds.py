@@ -1,0 +1,78 @@
+"""Finding accesses that are certain to be out of bounds.
+
+TVM's OOBChecker compares intervals, and so also refuses valid functions: guarded accesses,
+triangular loops, adaptive pooling. This judges only what it can judge exactly, which is affine
+indices that every iteration of constant loops evaluates.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from tunery.errors import brief
+from tunery.tvm_compat import nodes_of
+
+# A coefficient for each loop variable, and a constant term.
+Affine = dict[Any, int]
+CONSTANT = None
+
+
+def overruns(function: Any) -> Iterator[str]:
+    return _visit(function.body, {}, {})
+
+
+def _visit(statement: Any, values: dict[Any, Affine], extents: dict[Any, int]) -> Iterator[str]:
+    if isinstance(statement, tirx.SeqStmt):
+        for part in statement.seq:
+            yield from _visit(part, values, extents)
+    elif isinstance(statement, tirx.For):
+        start, extent, variable = statement.min, statement.extent, statement.loop_var
+        constant = isinstance(start, tirx.IntImm) and isinstance(extent, tirx.IntImm)
+        leaves_early = nodes_of(statement.body, (tirx.Break, tirx.Continue, tirx.Return))
+        if constant and int(extent) > 0 and statement.step is None and not leaves_early:
+            inner = values | {variable: {CONSTANT: int(start), variable: 1}}
+            yield from _visit(statement.body, inner, extents | {variable: int(extent)})
+    elif isinstance(statement, s_tir.SBlockRealize):
+        if isinstance(statement.predicate, tirx.IntImm) and int(statement.predicate):
+            bindings = zip(statement.block.iter_vars, statement.iter_values, strict=True)
+            bound = {axis.var: form for axis, value in bindings if (form := _affine(value, values))}
+            yield from _visit(statement.block.body, values | bound, extents)
+    elif isinstance(statement, tirx.BufferStore):
+        yield from _check(statement.buffer, statement.indices, values, extents)
+        choices = nodes_of(statement.value, (tirx.Select, tirx.And, tirx.Or, tvm.ir.Call))
+        if all(_is_plain_call(choice) for choice in choices):
+            for load in nodes_of(statement.value, tvm.ir.TensorLoad):
+                yield from _check(load.source, load.indices, values, extents)
+
+
+def _is_plain_call(node: Any) -> bool:
+    return isinstance(node, tvm.ir.Call) and not node.op.name.endswith("if_then_else")
+
+
+def _check(
+    buffer: Any, indices: Any, values: dict[Any, Affine], extents: dict[Any, int]
+) -> Iterator[str]:
+    for axis, (size, index) in enumerate(zip(buffer.shape, indices, strict=True)):
+        if (form := _affine(index, values)) and isinstance(size, tirx.IntImm):
+            reaches = [form[loop] * (extents[loop] - 1) for loop in form if loop is not CONSTANT]
+            low = form[CONSTANT] + sum(min(reach, 0) for reach in reaches)
+            high = form[CONSTANT] + sum(max(reach, 0) for reach in reaches)
+            if low < 0 or high >= int(size):
+                yield (
+                    f"axis {axis} of {brief(buffer.name)} has extent {int(size)}, "
+                    f"and is indexed from {low} to {high}"
+                )
+
+
+def _affine(expression: Any, values: dict[Any, Affine]) -> Affine | None:
+    variables = list(values)
+    terms = tvm.sym.detect_linear_equation(expression, variables) if variables else [expression]
+    if not terms or not all(isinstance(term, tirx.IntImm) for term in terms):
+        return None
+    form: Affine = {CONSTANT: int(terms[-1])}
+    for variable, factor in zip(variables, terms, strict=False):
+        for loop, coefficient in values[variable].items():
+            form[loop] = form.get(loop, 0) + int(factor) * coefficient
+    return form
