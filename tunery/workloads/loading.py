@@ -1,5 +1,6 @@
 """Turning a workload into a checked TIR function. TVM may crash here: use a disposable process."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -112,10 +113,12 @@ def _temporaries(function: Any) -> list[Any]:
 
 
 def _flops(module: Any, steps: float) -> float:
-    try:
-        return float(s_tir.analysis.estimate_tir_flops(module))
-    except tvm.error.InternalError:
-        return steps  # TVM's count covers only the statements that schedules work on
+    """TVM's count, which knows neither loops of varying extent nor every kind of statement."""
+    loops = nodes_of(module["main"].body, tirx.For)
+    if all(isinstance(loop.extent, tirx.IntImm) for loop in loops):
+        with contextlib.suppress(tvm.error.InternalError):
+            return float(s_tir.analysis.estimate_tir_flops(module))
+    return steps
 
 
 def _script(module: Any) -> str:
