@@ -113,6 +113,12 @@ class Job(BaseModel):
     created_at: datetime
     finished_at: datetime | None
 
+    @property
+    def budget_used(self) -> float:
+        by_trials = self.trials_done / self.trials if self.trials else 0
+        by_time = self.seconds_used / self.seconds if self.seconds else 0
+        return max(by_trials, by_time)
+
 
 class Trial(BaseModel):
     id: int

@@ -17,21 +17,22 @@ from tunery.jobs import Timing, TrialStatus
 from tunery.search.candidates import Candidate, Proposal
 from tunery.settings import Settings
 from tunery.workloads.function import Function
+from tunery.workloads.tensors import TensorSpec
 
 
-def begun(store, workload="1", threads=2, token="mine"):
+def begun(store, workload="1", threads=2, token="mine", arguments=()):
     job = store.jobs.submit(request())
     lease = Lease(job.id, token)
     assert store.leases.take(lease)
-    function = Function(workload, "{}", "", (), flops=1e9)
+    function = Function(workload, "{}", "", arguments, flops=1e9)
     workload_id, _ = store.trials.intern_workload(function, f"workload {workload}", None)
     task = TaskKey(workload_id, store.trials.intern_setup("cpu", "{}", "Chip", threads))
     store.leases.begin(lease, task, [])
     return lease, task
 
 
-def winning(latency):
-    candidate = Candidate(Proposal("rule", {}), str(latency), "[]", np.zeros(2))
+def winning(latency, rule="rule"):
+    candidate = Candidate(Proposal(rule, {}), str(latency), "[]", np.zeros(2))
     trial = NewTrial(candidate, TrialStatus.OK, None, latency, latency, verified=True)
     return Progress([trial], Champion(trial, latency))
 
@@ -116,6 +117,22 @@ def test_a_later_job_changes_the_record_but_not_an_earlier_jobs_log(store):
     store.leases.commit(second, winning(0.25))
     assert store.records.job_log(first.job_id).entries[0].latency_s == 0.5
     assert store.records.target_log("cpu", Timing.MEASURED, None, None).entries[0].latency_s == 0.25
+
+
+def test_precedents_are_the_nearest_records_of_the_same_kind(store):
+    def tuned(name, shape, dtype="float32", threads=2):
+        lease, task = begun(store, name, threads, arguments=(TensorSpec("x", shape, dtype),))
+        store.leases.commit(lease, winning(1.0, rule=name))
+        return task
+
+    tuned("near", (100, 70))
+    tuned("nearer", (64, 70))
+    tuned("far", (9000, 9000))
+    tuned("other dtype", (64, 64), dtype="float16")
+    tuned("other rank", (64, 64, 1))
+    tuned("other threads", (64, 64), threads=4)
+    found = store.trials.precedents(tuned("itself", (64, 64)), count=5)
+    assert [proposal.rule for proposal in found] == ["nearer", "near"]
 
 
 def test_a_log_holds_one_thread_count(store):

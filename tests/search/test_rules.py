@@ -189,6 +189,21 @@ def test_knobs_from_another_release_are_not_trusted():
     assert rule.mutate({"rows": 99, "retired": 1}, Random(0)).keys() == rule.choices.keys()
 
 
+def test_knobs_from_another_shape_are_made_to_fit():
+    large, small = (
+        PackedContraction(task_of(operator(words).prim_func()))
+        for words in ("matmul m=600 n=900 k=5000", "matmul m=5 n=20 k=33")
+    )
+    knobs = large.guesses()[0]
+    assert large.adapt(knobs) == knobs
+    for fitted in [small.adapt(knobs), *small.neighbours(small.adapt(knobs))]:
+        assert math.isfinite(small.estimate(fitted))
+    assert all(
+        sum(knobs[name] != step[name] for name in knobs) == 1 for step in large.neighbours(knobs)
+    )
+    assert len(large.neighbours(knobs)) > 5
+
+
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "num-cores": 2}
 ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "num-cores": 2}
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tunery.cost_model.ranker import Example, Ranker
 from tunery.search.candidates import Candidate, Observation, Proposal, RuleOffer, Unschedulable
-from tunery.search.strategy import Search
+from tunery.search.strategy import Round, Search
 
 OFFERS = [
     RuleOffer("grid", ({"at": [0, 0, 0]}, {"at": [1, 0, 0]})),
@@ -29,6 +29,11 @@ class Grid:
             proposals.append(Proposal(rule, {"at": point}))
         return proposals
 
+    def neighbours(self, proposal):
+        steps = np.concatenate([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
+        points = (steps + proposal.knobs["at"]) % self.side
+        return [Proposal(proposal.rule, {"at": point}) for point in points.tolist()]
+
     def schedule(self, proposals):
         return [Candidate(p, str(p.knobs["at"]), "", np.float32(p.knobs["at"])) for p in proposals]
 
@@ -37,14 +42,15 @@ def latency(proposal):
     return 1 + float(np.abs(np.subtract(proposal.knobs["at"], [31, 8, 22])).sum())
 
 
-def explore(grid, rounds, guided, seed=0, restart=False):
+def explore(grid, rounds, guided, seed=0, restart=False, **plan):
     history, examples = [], []
     search = Search(grid, OFFERS)
     for number in range(rounds):
         search = Search(grid, OFFERS) if restart else search
         ranker = Ranker.train(examples) if guided else None
         scorer = ranker.scores if ranker else None
-        for pick in search.next_round(history, 8, lambda s=scorer: s, Random(f"{seed} {number}")):
+        this_round, random = Round(8, len(history), **plan), Random(f"{seed} {number}")
+        for pick in search.next_round(history, this_round, lambda s=scorer: s, random):
             found = pick.candidate
             history.append(Observation(found.proposal, found.fingerprint, latency(found.proposal)))
             examples.append(Example((0,), found.features, history[-1].latency_s))
@@ -74,10 +80,21 @@ def test_the_cost_model_steers_towards_fast_candidates():
     assert late_latency(guided=True) < 0.8 * late_latency(guided=False)
 
 
+def test_the_descent_reaches_the_optimum():
+    history = explore(Grid(40), rounds=70, guided=False, closing=True)
+    assert min(seen.latency_s for seen in history) == 1
+
+
+def test_a_search_stops_once_it_has_converged_but_only_if_it_may():
+    stopped = explore(Grid(40), rounds=60, guided=False, may_converge=True)
+    assert min(seen.latency_s for seen in stopped[:-60]) == 1
+    assert len(stopped) < len(explore(Grid(40), rounds=60, guided=False)) - 50
+
+
 def test_a_guess_that_cannot_be_scheduled_is_reported():
     class Broken(Grid):
         def schedule(self, proposals):
             return [Unschedulable(proposal, "no") for proposal in proposals]
 
-    picks = Search(Broken(4), OFFERS).next_round([], 8, lambda: None, Random(0))
+    picks = Search(Broken(4), OFFERS).next_round([], Round(8), lambda: None, Random(0))
     assert [pick.candidate.cause for pick in picks] == ["no", "no"]

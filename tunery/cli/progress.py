@@ -23,7 +23,9 @@ def showing_progress(console: Console, job: Job) -> Iterator[Callable[[Job], Non
     # Seldom redrawn, since kernels are being timed on the same cores.
     with Progress(*columns, text, console=console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(_status(job), total=1.0)
-        yield lambda job: bar.update(task, completed=_share_done(job), description=_status(job))
+        yield lambda job: bar.update(
+            task, completed=min(0.99, job.budget_used), description=_status(job)
+        )
 
 
 def _line_printer(console: Console) -> Callable[[Job], None]:
@@ -39,12 +41,6 @@ def _line_printer(console: Console) -> Callable[[Job], None]:
             shown, shown_at, shown_trials = news, time.monotonic(), job.trials_done
 
     return show
-
-
-def _share_done(job: Job) -> float:
-    by_trials = job.trials_done / job.trials if job.trials else 0
-    by_time = job.seconds_used / job.seconds if job.seconds else 0
-    return min(0.99, max(by_trials, by_time))
 
 
 def _status(job: Job) -> str:

@@ -13,12 +13,14 @@ from tunery.db.models import Base, CostModelRow, RecordRow, SetupRow, TrialRow, 
 from tunery.jobs import Timing, TrialStatus
 from tunery.search.candidates import Candidate, Observation, Proposal, Unschedulable
 from tunery.workloads.function import Function
-from tunery.workloads.tensors import TensorSpec
+from tunery.workloads.tensors import TensorSpec, distance
 from tunery.workloads.tir import TVM_VERSION
 
 Row = TypeVar("Row", bound=Base)
 
 FEATURE_DTYPE = "<f4"
+PRECEDENTS_SEARCHED = 2000
+FURTHEST_PRECEDENT = 2.0
 
 
 class TaskKey(NamedTuple):
@@ -110,6 +112,27 @@ class Trials:
         with self._sessions() as session:
             row = session.get(RecordRow, (task.setup_id, timing, task.workload_id))
             return StoredRecord(row.trial_id, row.latency_s) if row else None
+
+    def precedents(self, task: TaskKey, count: int) -> list[Proposal]:
+        """The records of the workloads whose tensors are most like this one's, nearest first."""
+        query = (
+            select(WorkloadRow.arguments, TrialRow.rule, TrialRow.knobs)
+            .select_from(RecordRow)
+            .join(RecordRow.workload)
+            .join(RecordRow.trial)
+            .where(RecordRow.setup_id == task.setup_id, RecordRow.timing == Timing.MEASURED)
+            .where(RecordRow.workload_id != task.workload_id)
+            .order_by(RecordRow.workload_id.desc())
+            .limit(PRECEDENTS_SEARCHED)
+        )
+        with self._sessions() as session:
+            own = arguments_of(session.get_one(WorkloadRow, task.workload_id))
+            found = [
+                (distance(own, list(map(TensorSpec.from_json, arguments))), Proposal(rule, knobs))
+                for arguments, rule, knobs in session.execute(query)
+            ]
+        found.sort(key=lambda pair: pair[0])
+        return [proposal for far, proposal in found[:count] if far <= FURTHEST_PRECEDENT]
 
     def examples(self, kind: str, task: TaskKey, own: int, others: int) -> list[Example]:
         """The latest trials of a task, and of the other tasks on devices of its kind."""

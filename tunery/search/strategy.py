@@ -1,5 +1,6 @@
-"""Choosing what to measure next: the rules' guesses first, then evolution under the cost model."""
+"""Choosing what to measure next: the rules' guesses, evolution under the cost model, a descent."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -25,6 +26,11 @@ FRESH_SHARE = 0.2
 EXPLORING_SHARE = 0.25
 # After this many generations that bring nothing new, the space counts as exhausted.
 BARREN_GENERATIONS = 8
+# A trial is a gain if it beats the last gain by more than timing's noise.
+GAIN = 0.98
+# Trials without a gain before the local descent starts, and before the search may stop.
+DESCEND_AFTER = 24
+CONVERGED_AFTER = 64
 
 
 class Variation(NamedTuple):
@@ -34,9 +40,11 @@ class Variation(NamedTuple):
 
 
 class Explorer(Protocol):
-    """Runs the rules. Either call may take a while and use every core."""
+    """Runs the rules. A call may take a while and use every core."""
 
     def vary(self, variations: Sequence[Variation]) -> list[Proposal]: ...
+
+    def neighbours(self, proposal: Proposal) -> list[Proposal]: ...
 
     def schedule(self, proposals: Sequence[Proposal]) -> list[Candidate | Unschedulable]: ...
 
@@ -47,68 +55,80 @@ class Pick:
     score: float | None = None
 
 
+@dataclass(frozen=True)
+class Round:
+    size: int
+    trials_done: int = 0  # by this job, whereas the history is every job's
+    closing: bool = False  # the budget is nearly spent
+    may_converge: bool = False
+
+
 class Search:
     """Everything that matters is in the history, so a search can be made anew at any round."""
 
     def __init__(self, explorer: Explorer, offers: Sequence[RuleOffer]) -> None:
         self._explorer = explorer
         self._offers = [offer for offer in offers if not offer.declined and not offer.last_resort]
-        self._last_resorts = [offer for offer in offers if offer.last_resort]
+        self.guesses = _proposals(self._offers)
+        self.last_resorts = _proposals([offer for offer in offers if offer.last_resort])
         self._population: dict[str, Candidate] = {}  # scheduled, but not measured yet
+        self._duplicates: set[str] = set()  # proposals that gave a program already known
         self._seen: set[str] = set()
         self._measured: set[str | None] = set()
-
-    def guesses(self) -> list[Proposal]:
-        return _proposals(self._offers)
-
-    def last_resorts(self) -> list[Proposal]:
-        return _proposals(self._last_resorts)
 
     def next_round(
         self,
         history: Sequence[Observation],
-        count: int,
+        plan: Round,
         scorer: Callable[[], Scorer | None],
         random: Random,
     ) -> list[Pick]:
-        """Up to `count` programs that have not been tried; none when there are no more."""
+        """Programs that have not been tried; none once the search is exhausted or has converged."""
         self._measured = {observation.fingerprint for observation in history}
-        self._seen = {observation.proposal.key for observation in history}
+        self._seen = {observation.proposal.key for observation in history} | self._duplicates
+        if picks := self._untried(self.guesses, plan.size):
+            return picks
+        if not self._offers:
+            return []
+        score = scorer() or (lambda features: [random.random() for _ in features])
+        stale = min(_trials_since_gain(history), plan.trials_done)
+        if plan.closing or stale >= DESCEND_AFTER:
+            if picks := self._descend(history, score):
+                return picks[: plan.size]
+            if plan.may_converge and stale >= CONVERGED_AFTER:
+                return []
         self._population = {
             fingerprint: candidate
             for fingerprint, candidate in self._population.items()
             if fingerprint not in self._measured
         }
-        if picks := self._untried_guesses(count):
-            return picks
-        if not self._offers:
-            return []
         self._seen |= {candidate.proposal.key for candidate in self._population.values()}
-        score = scorer() or (lambda features: [random.random() for _ in features])
         weights = self._rule_weights(history)
-        ranked = self._evolve(history, count, weights, score, random)
-        return _select(ranked, count, weights, random)
+        ranked = self._evolve(history, plan.size, weights, score, random)
+        return _select(ranked, plan.size, weights, random)
 
-    def _untried_guesses(self, count: int) -> list[Pick]:
-        waiting = [guess for guess in self.guesses() if guess.key not in self._seen]
-        picks: list[Pick] = []
-        while waiting and len(picks) < count:
-            batch, waiting = waiting[: count - len(picks)], waiting[count - len(picks) :]
+    def _untried(self, proposals: Sequence[Proposal], count: int) -> list[Pick]:
+        """The first of these proposals that give new programs."""
+        waiting = [proposal for proposal in proposals if proposal.key not in self._seen]
+        picks: dict[str, Pick] = {}
+        while waiting and (wanted := count - len(picks)):
+            batch, waiting = waiting[:wanted], waiting[wanted:]
             for result in self._explorer.schedule(batch):
-                if isinstance(result, Candidate) and result.fingerprint in self._measured:
-                    self._drop_guess(result.proposal)
-                    continue
-                self._measured.add(getattr(result, "fingerprint", None))
-                picks.append(Pick(result))
-        return picks
+                identity = getattr(result, "fingerprint", result.proposal.key)
+                if identity in self._measured:
+                    self._duplicates.add(result.proposal.key)
+                else:
+                    picks.setdefault(identity, Pick(result))
+        return list(picks.values())
 
-    def _drop_guess(self, duplicate: Proposal) -> None:
-        self._offers = [
-            RuleOffer(offer.rule, tuple(g for g in offer.guesses if g != duplicate.knobs))
-            if offer.rule == duplicate.rule
-            else offer
-            for offer in self._offers
-        ]
+    def _descend(self, history: Sequence[Observation], score: Scorer) -> list[Pick]:
+        """The untried neighbours of the fastest trial, the best predicted first."""
+        timed = [observation for observation in history if observation.latency_s]
+        if not timed:
+            return []
+        steps = self._explorer.neighbours(min(timed, key=lambda o: o.latency_s or 0).proposal)
+        found = [pick.candidate for pick in self._untried(steps, len(steps))]
+        return by_score([each for each in found if isinstance(each, Candidate)], score)
 
     def _rule_weights(self, history: Sequence[Observation]) -> dict[str, float]:
         """Effort goes to the rules that do well, and to those that have had little chance."""
@@ -139,10 +159,7 @@ class Search:
             odds = weights if generation < GENERATIONS else dict.fromkeys(weights, 1.0)
             size = max(count, 4) * OFFSPRING_PER_PICK
             self._adopt([_variation(parents, odds, random) for _ in range(size)])
-            candidates = list(self._population.values())
-            scores = score([candidate.features for candidate in candidates]) if candidates else []
-            picks = map(Pick, candidates, scores)
-            ranked = sorted(picks, key=lambda pick: -(pick.score or 0))[:POPULATION]
+            ranked = by_score(list(self._population.values()), score)[:POPULATION]
             leaders = [pick.candidate.proposal for pick in ranked[: ELITE // 2]]
             parents = leaders + [observation.proposal for observation in timed]
         kept = [pick.candidate for pick in ranked if isinstance(pick.candidate, Candidate)]
@@ -156,6 +173,20 @@ class Search:
         for result in self._explorer.schedule(novel):
             if isinstance(result, Candidate) and result.fingerprint not in self._measured:
                 self._population.setdefault(result.fingerprint, result)
+
+
+def by_score(candidates: Sequence[Candidate], score: Scorer) -> list[Pick]:
+    scores = score([candidate.features for candidate in candidates]) if candidates else []
+    return sorted(map(Pick, candidates, scores), key=lambda pick: -(pick.score or 0))
+
+
+def _trials_since_gain(history: Sequence[Observation]) -> int:
+    mark, since = math.inf, 0
+    for observation in history:
+        since += 1
+        if observation.latency_s and observation.latency_s < mark * GAIN:
+            mark, since = observation.latency_s, 0
+    return since
 
 
 def _proposals(offers: Sequence[RuleOffer]) -> list[Proposal]:

@@ -22,10 +22,11 @@ class Compiler:
         self._timeout = timeout
         self._binaries: dict[tuple[str, bool], bytes] = {}
 
-    def offers(self) -> list[RuleOffer]:
+    def offers(self, precedents: Sequence[Proposal]) -> list[RuleOffer]:
         def ask(child: Child, rule: str) -> RuleOffer:
+            own = [precedent.knobs for precedent in precedents if precedent.rule == rule]
             try:
-                offer: RuleOffer = self._call(child, "offer", rule)
+                offer: RuleOffer = self._call(child, "offer", rule, own)
             except ChildError as error:
                 return RuleOffer(rule, declined=f"the rule failed on this function: {error}")
             return offer
@@ -44,6 +45,15 @@ class Compiler:
             return proposal
 
         return [proposal for proposal in self._pool.map(vary, variations) if proposal]
+
+    def neighbours(self, proposal: Proposal) -> list[Proposal]:
+        def ask(child: Child, centre: Proposal) -> list[Proposal]:
+            try:
+                return list(self._call(child, "neighbours", centre))
+            except ChildError:
+                return []  # the search goes on by evolution
+
+        return self._pool.map(ask, [proposal])[0]
 
     def schedule(self, proposals: Sequence[Proposal]) -> list[Candidate | Unschedulable]:
         def schedule(child: Child, proposal: Proposal) -> Candidate | Unschedulable:

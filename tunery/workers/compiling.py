@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
@@ -33,10 +34,13 @@ def rule_names() -> list[str]:
     return [rule.name for rule in CPU_RULES]
 
 
-def offer(spec: TaskSpec, name: str) -> RuleOffer:
+def offer(spec: TaskSpec, name: str, precedents: Sequence[Knobs]) -> RuleOffer:
+    """What did well on similar functions comes right after the rule's own first guess."""
     try:
         rule = _tools(spec)[0][name]
-        return RuleOffer(name, tuple(rule.guesses()), last_resort=rule.last_resort)
+        first, *rest = rule.guesses()
+        adapted = [knobs for knobs in map(rule.adapt, precedents) if knobs]
+        return RuleOffer(name, (first, *adapted, *rest), last_resort=rule.last_resort)
     except DeclinedError as reason:
         return RuleOffer(name, declined=str(reason))
 
@@ -46,6 +50,11 @@ def vary(spec: TaskSpec, name: str, parent: Knobs | None, seed: int) -> Proposal
     rule = _tools(spec)[0][name]
     random = Random(seed)
     return Proposal(name, rule.sample(random) if parent is None else rule.mutate(parent, random))
+
+
+def neighbours(spec: TaskSpec, proposal: Proposal) -> list[Proposal]:
+    rule = _tools(spec)[0][proposal.rule]
+    return [Proposal(proposal.rule, knobs) for knobs in rule.neighbours(proposal.knobs)]
 
 
 def schedule(spec: TaskSpec, proposal: Proposal) -> Candidate:

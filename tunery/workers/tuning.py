@@ -13,7 +13,7 @@ from tunery.db.store import Store
 from tunery.db.trials import NewTrial, StoredRecord, TaskKey
 from tunery.jobs import Job, RuleReport, Timing, TrialStatus
 from tunery.search.candidates import Candidate, Observation, Proposal
-from tunery.search.strategy import Pick, Search
+from tunery.search.strategy import Pick, Round, Search, by_score
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
 from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
@@ -27,6 +27,9 @@ ROUND_SIZE = 8
 SLICE_SECONDS = 4.0
 # With no result after this many trials, the fault is not in the choice of candidates.
 HOPELESS_TRIALS = 32
+PRECEDENTS = 2
+# From this share of the budget on, the search turns to the neighbours of its best.
+CLOSING_SHARE = 0.7
 CHALLENGERS = 2
 FINALISTS = 5
 # Kept back from a time budget for the final race and for timing NumPy.
@@ -63,7 +66,7 @@ class Tuning:
         setup_id = store.trials.intern_setup(target.kind, target.target, model, target.cpu.threads)
         self.task = TaskKey(workload_id, setup_id)
         self._compiler = workshop.compiler(TaskSpec(self._function, target.target, target.cpu))
-        offers = self._compiler.offers()
+        offers = self._compiler.offers(store.trials.precedents(self.task, PRECEDENTS))
         self.rules = [RuleReport(rule=offer.rule, declined=offer.declined) for offer in offers]
         self._search = Search(self._compiler, offers)
         self._learner = Learner(store.trials, target.kind, self.task)
@@ -128,7 +131,7 @@ class Tuning:
         start = time.monotonic()
         picks = self._search.next_round(
             list(history.values()),
-            count,
+            Round(count, job.trials_done, job.budget_used >= CLOSING_SHARE, job.trials is None),
             lambda: self._learner.scorer(len(history)),
             Random(f"{job.seed} {len(history)}"),
         )
@@ -190,7 +193,7 @@ class Tuning:
             finalists, leaders = referee.stored_entrants(leaders[:size], progress), leaders[size:]
         has_record = record is not None and record.trial_id not in progress.retracted
         if not finalists and not has_record:
-            picks = [Pick(c) for c in self._compiler.schedule(self._search.last_resorts())]
+            picks = [Pick(c) for c in self._compiler.schedule(self._search.last_resorts)]
             tried = self._try(picks, None, math.inf, progress)
             finalists = [entrant for _, entrant in tried if referee.passes(entrant, progress)]
         latency = referee.crown(finalists, record, FINAL_RACE_SECONDS, progress)
@@ -217,7 +220,7 @@ class Tuning:
         if stored := self._trials.record(self.task, Timing.NONE):
             progress.champion = Champion(stored.trial_id, None, Timing.NONE)
             return
-        proposals = [*self._search.guesses(), *self._search.last_resorts()]
+        proposals = [*self._search.guesses, *self._search.last_resorts]
         for _, guesses in itertools.groupby(proposals, key=lambda proposal: proposal.rule):
             for pick in self._ranked(list(guesses)):
                 [(trial, binary)] = self._build([pick])
@@ -235,8 +238,7 @@ class Tuning:
         scorer = self._learner.scorer(0)
         if scorer is None or not candidates:
             return [Pick(result) for result in results]
-        scores = scorer([candidate.features for candidate in candidates])
-        return sorted(map(Pick, candidates, scores), key=lambda pick: -(pick.score or 0))
+        return by_score(candidates, scorer)
 
 
 def _no_result(progress: Progress) -> str:

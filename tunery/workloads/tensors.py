@@ -1,7 +1,7 @@
 """Tensor signatures, and the limits on a workload's size."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,15 @@ class TensorSpec:
 def epsilon(dtype: str) -> float:
     """The spacing of a dtype's values at 1, and 0 for dtypes that do not round."""
     return float(ml_dtypes.finfo(dtype).eps) if dtype in FLOAT_DTYPES else 0.0
+
+
+def distance(first: Sequence[TensorSpec], second: Sequence[TensorSpec]) -> float:
+    """By how many doublings two signatures' extents differ on average; infinite if unalike."""
+    kinds = [[(len(tensor.shape), tensor.dtype) for tensor in each] for each in (first, second)]
+    if kinds[0] != kinds[1]:
+        return math.inf
+    ours, theirs = ([e for tensor in each for e in tensor.shape] for each in (first, second))
+    return sum(abs(math.log2(a / b)) for a, b in zip(ours, theirs, strict=True)) / max(len(ours), 1)
 
 
 def check_size(tensors: Iterable[TensorSpec], flops: float, max_bytes: int) -> None:

@@ -1,5 +1,6 @@
 """What a rule is."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -54,6 +55,14 @@ class Rule(ABC):
     def apply(self, knobs: Knobs) -> Schedule:
         """The same knobs always give the same schedule."""
 
+    def neighbours(self, knobs: Knobs) -> list[Knobs]:
+        """The points one step away. The same knobs should always give the same ones."""
+        return []
+
+    def adapt(self, knobs: Knobs) -> Knobs | None:
+        """The nearest thing here to knobs that did well on another function, if there is one."""
+        return None
+
     def estimate(self, knobs: Knobs) -> float:
         """A rough cost, 1 at the ideal; infinite if the knobs do not go together."""
         return 1.0
@@ -92,6 +101,29 @@ class KnobRule(Rule):
             if self.estimate(mutant) <= limit:
                 return mutant
         return knobs
+
+    def neighbours(self, knobs: Knobs) -> list[Knobs]:
+        if not self._knows(knobs):
+            return []
+        limit = self.TOLERATED_LOSS * self.estimate(knobs)
+        found: list[Knobs] = []
+        for name, values in self.choices.items():
+            here = list(values).index(knobs[name])
+            for side in (values[:here][::-1], values[here + 1 :]):
+                # Sizes that pad badly are stepped over.
+                variants = (knobs | {name: value} for value in side)
+                found += itertools.islice((v for v in variants if self.estimate(v) <= limit), 1)
+        return found
+
+    def adapt(self, knobs: Knobs) -> Knobs | None:
+        if knobs.keys() != self.choices.keys():
+            return None
+        adapted = self.safe_knobs()
+        for name, values in self.choices.items():
+            closest_first = sorted(values, key=lambda value: abs(value - knobs[name]))
+            variants = (adapted | {name: value} for value in closest_first)
+            adapted = next(v for v in variants if math.isfinite(self.estimate(v)))
+        return adapted
 
     def climb(self, knobs: Knobs, fixed: Sequence[str] = ()) -> Knobs:
         """Lower the estimate one knob at a time. Ties go to the present value."""

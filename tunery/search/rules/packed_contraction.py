@@ -19,6 +19,7 @@ from tunery.search.tiling import Geometry, Tiling
 from tunery.search.tiling_cost import relative_cost
 
 GUESSES = 8
+NO_LIMIT = 2**40
 DEPTH_LIMITS = (2048, 1024, 512, 256, 128, 64)
 # Past this estimate the stage is bound by memory, and another rule deserves the early trials.
 POOR_FIT = 4
@@ -56,7 +57,7 @@ class PackedContraction(KnobRule):
             "vectors": range(1, 13),
             "panels": (*range(1, 33), 48, 64),
             "row_blocks": sorted(shares | {threads * factor for factor in (2, 4, 8)}),
-            "depth_limit": (longest, *(limit for limit in DEPTH_LIMITS if limit < longest)),
+            "depth_limit": (NO_LIMIT, *(limit for limit in DEPTH_LIMITS if limit < longest)),
             "pack_rows": (False, True),
             "pack_columns": (True, False),
             "peel_columns": (False, True),
