@@ -61,7 +61,7 @@ def main(case: str, threads: str, log: str | None = None) -> None:
     else:
         kernel = library_kernel(operator, inputs, out, int(threads))
     kernel()
-    expected = operator.reference(*(array.astype("float64") for array in inputs))
+    expected = operator.exact_reference(*inputs)
     np.testing.assert_allclose(out, expected, atol=1e-4 * np.abs(expected).max())
     print("ready", flush=True)
     for _ in sys.stdin:

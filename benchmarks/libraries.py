@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tunery.workloads.conv2d import Conv2d
+from tunery.workloads.convolution import Conv2d
 from tunery.workloads.matmul import Matmul
+from tunery.workloads.normalization import LayerNorm, Softmax
 from tunery.workloads.operator import Operator
+from tunery.workloads.pooling import MaxPool2d
+from tunery.workloads.quantized import DecodeMatmul
 from tunery.workloads.tensors import Array
 
 
@@ -37,9 +40,11 @@ def _model(operator: Operator, inputs: Sequence[Array]) -> Any:
     """Every input but the first is a constant, which ONNX Runtime packs ahead of time."""
     from onnx import TensorProto, helper, numpy_helper
 
-    data, *weights = operator.inputs()
+    data = operator.inputs()[0]
+    weights = _by_column(*inputs[1:]) if isinstance(operator, DecodeMatmul) else inputs[1:]
+    constants = [numpy_helper.from_array(a, f"weight{place}") for place, a in enumerate(weights)]
     kinds = _nodes(operator)
-    nodes, sources = [], [spec.name for spec in operator.inputs()]
+    nodes, sources = [], [data.name, *(constant.name for constant in constants)]
     for place, (kind, attributes) in enumerate(kinds, 1):
         result = "out" if place == len(kinds) else f"step{place}"
         nodes.append(helper.make_node(kind, sources, [result], **attributes))
@@ -49,12 +54,16 @@ def _model(operator: Operator, inputs: Sequence[Array]) -> Any:
         operator.op,
         [helper.make_tensor_value_info(data.name, TensorProto.FLOAT, data.shape)],
         [helper.make_tensor_value_info("out", TensorProto.FLOAT, operator.output_shape())],
-        [
-            numpy_helper.from_array(a, spec.name)
-            for a, spec in zip(inputs[1:], weights, strict=True)
-        ],
+        constants,
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def _by_column(packed: Array, scale: Array) -> list[Array]:
+    """MatMulNBits wants each column's groups together, as bytes."""
+    groups, columns = scale.shape
+    return [packed.T.copy().view(np.uint8).reshape(columns, groups, -1), scale.T.copy()]
 
 
 def _nodes(operator: Operator) -> list[tuple[str, dict[str, Any]]]:
@@ -63,6 +72,23 @@ def _nodes(operator: Operator) -> list[tuple[str, dict[str, Any]]]:
             flips = {"transA": int(operator.transpose_a), "transB": int(operator.transpose_b)}
             return [("Gemm", flips), ("Relu", {})]
         case Conv2d(layout="NCHW", activation="none"):
-            window = {"strides": operator.stride, "dilations": operator.dilation}
-            return [("Conv", window | {"pads": operator.padding, "group": operator.groups})]
+            return [("Conv", _window(operator) | {"group": operator.groups})]
+        case MaxPool2d(layout="NCHW"):
+            return [("MaxPool", _window(operator))]
+        case Softmax():
+            return [("Softmax", {})]
+        case LayerNorm():
+            return [("LayerNormalization", {"epsilon": operator.epsilon})]
+        case DecodeMatmul(bits=4, zero_point=False):
+            sizes = {"K": operator.k, "N": operator.n, "block_size": operator.group_size}
+            return [("MatMulNBits", sizes | {"bits": 4, "domain": "com.microsoft"})]
     raise NotImplementedError(f"no ONNX graph for {operator.title()}")
+
+
+def _window(operator: Conv2d | MaxPool2d) -> dict[str, Any]:
+    return {
+        "kernel_shape": operator.kernel,
+        "strides": operator.stride,
+        "dilations": operator.dilation,
+        "pads": operator.padding,
+    }

@@ -37,6 +37,10 @@ SUITE = (
     Case("conv-deep", _conv(512, 7, 512, 3)),
     Case("conv-grouped", _conv(128, 28, 128, 3, "groups=4")),
     Case("depthwise", _conv(32, 112, 32, 3, "groups=32"), quick=True),
+    Case("max-pool", "max_pool2d c=64 h=112 w=112 kernel=3 stride=2 padding=1"),
+    Case("softmax", "softmax shape=1536,128"),
+    Case("layer-norm", "layer_norm shape=512,768"),
+    Case("decode-gemv", "decode_matmul m=1 k=4096 n=4096 bits=4"),
 )
 
 OTHER_SHAPES = (

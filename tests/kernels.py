@@ -7,6 +7,7 @@ from tvm.target import Target, codegen
 from tunery.search.hardware import Cpu
 from tunery.search.rules.base import Task
 from tunery.tvm_compat import as_looked_up, build_library
+from tunery.workers.inputs import InputStyle, draw
 
 HOST = Target({"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu()), "num-cores": 2})
 AVX2 = Cpu(threads=2, vector_bytes=32, vector_registers=16)
@@ -30,11 +31,12 @@ def run(module, inputs):
 
 def inputs_for(operator, low=-1):
     random = np.random.default_rng(3)
-    return [random.uniform(low, 1, spec.shape).astype(spec.dtype) for spec in operator.inputs()]
+    return [draw(random, spec, InputStyle(low, 1)) for spec in operator.inputs()]
 
 
 def assert_matches_numpy(operator, module, low=-1):
     inputs = inputs_for(operator, low)
-    expected = operator.reference(*(array.astype("float64") for array in inputs))
-    tolerance = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-11}[operator.dtype]
-    np.testing.assert_allclose(run(module, inputs), expected, rtol=tolerance, atol=tolerance)
+    expected = operator.exact_reference(*inputs)
+    tolerance = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-11, "int8": 0}[operator.dtype]
+    margin = tolerance * max(1, abs(expected).max() / 10)
+    np.testing.assert_allclose(run(module, inputs), expected, rtol=tolerance, atol=margin)

@@ -15,6 +15,7 @@ from tests.kernels import AVX2, assert_matches_numpy, run, task_of
 from tests.support import operator, random_arrays
 from tunery.search.hardware import Cpu
 from tunery.search.rules.base import DeclinedError
+from tunery.search.rules.fused_rows import FusedRows
 from tunery.search.rules.generic import Generic
 from tunery.search.rules.packed_contraction import PackedContraction
 from tunery.search.rules.registry import CPU_RULES
@@ -27,6 +28,14 @@ EXTENTS = st.sampled_from([1, 2, 3, 7, 8, 13, 16, 17, 31, 48, 67])
 DTYPES = st.sampled_from(["float32", "float32", "float16", "float64"])
 CPUS = st.sampled_from([AVX2, AVX2, Cpu(3, 64, 32), Cpu(1, 16, 32), Cpu(8, 16, 16)])
 SEEDS = st.integers(0, 2**16)
+LAYOUTS = st.sampled_from(["NCHW", "NHWC"])
+PACKED = {
+    "k": EXTENTS | st.just(160),
+    "n": EXTENTS,
+    "bits": st.sampled_from([3, 4, 8]),
+    "group_size": st.sampled_from([16, 40]),
+    "zero_point": st.booleans(),
+}
 EPILOGUE = {"bias": st.booleans(), "activation": st.sampled_from(["none", "relu", "gelu"])}
 
 
@@ -64,10 +73,49 @@ CONVOLUTIONS = st.sampled_from(
         stride=small(1, 2),
         dilation=small(1, 2),
         padding=small(0, 2),
-        layout=st.sampled_from(["NCHW", "NHWC"]),
+        layout=LAYOUTS,
         **EPILOGUE,
     )
 )
+OTHER_PRODUCTS = st.one_of(
+    operators("matmul", m=EXTENTS, n=EXTENTS, k=EXTENTS, bias=st.booleans(), dtype=st.just("int8")),
+    operators("decode_matmul", m=st.sampled_from([1, 1, 9]), **PACKED),
+    operators("conv1d", c=EXTENTS, w=st.integers(5, 40), k=EXTENTS, kernel=st.integers(1, 5)),
+    operators(
+        "conv3d",
+        **dict.fromkeys("cdhwk", st.integers(2, 9)),
+        kernel=st.integers(1, 2),
+        padding=st.integers(0, 1),
+    ),
+    operators(
+        "conv2d_transpose",
+        **dict.fromkeys("chwk", st.integers(3, 9)),
+        kernel=small(1, 4),
+        stride=small(1, 3),
+        padding=small(0, 1),
+        layout=LAYOUTS,
+        **EPILOGUE,
+    ),
+)
+ROWS = st.lists(EXTENTS | st.sampled_from([64, 200]), min_size=1, max_size=3)
+CHAINS = st.one_of(
+    *(operators(name, shape=ROWS) for name in ("softmax", "layer_norm", "rms_norm")),
+    *(
+        operators(
+            name,
+            c=st.sampled_from([1, 3, 16]),
+            h=st.integers(5, 17),
+            w=st.sampled_from([5, 8, 16, 33]),
+            kernel=small(2, 3),
+            stride=small(1, 2),
+            dilation=small(1, 2),
+            padding=small(0, 1),
+            layout=LAYOUTS,
+        )
+        for name in ("max_pool2d", "avg_pool2d")
+    ),
+)
+TRANSPOSES = operators("transpose", shape=ROWS) | operators("decode_transpose", **PACKED)
 SHAPES = st.lists(EXTENTS | st.just(131), max_size=3)
 ELEMENTWISE = operators("elementwise", shape=SHAPES, function=st.sampled_from(["add", "sigmoid"]))
 REDUCTIONS = SHAPES.filter(len).flatmap(
@@ -112,6 +160,32 @@ def test_packed_matmuls_match_numpy(workload, cpu, seed):
 @given(CONVOLUTIONS, CPUS, SEEDS)
 def test_packed_convolutions_match_numpy(workload, cpu, seed):
     check_rule(PackedContraction, workload, cpu, seed)
+
+
+@settings(max_examples=40)
+@given(OTHER_PRODUCTS, CPUS, SEEDS)
+def test_other_packed_products_match_numpy(workload, cpu, seed):
+    check_rule(PackedContraction, workload, cpu, seed)
+
+
+@settings(max_examples=100)
+@given(CHAINS | CONVOLUTIONS, CPUS, SEEDS)
+def test_fused_rows_match_numpy(workload, cpu, seed):
+    check_rule(FusedRows, workload, cpu, seed)
+
+
+@settings(max_examples=100)
+@given(CHAINS | TRANSPOSES | OTHER_PRODUCTS, CPUS, SEEDS)
+def test_vector_loops_over_several_stages_match_numpy(workload, cpu, seed):
+    check_rule(VectorLoops, workload, cpu, seed)
+
+
+@pytest.mark.parametrize(
+    "words", ["softmax shape=24,64", "max_pool2d c=4 h=17 w=17 kernel=3 stride=2 padding=1"]
+)
+def test_fused_rows_leave_one_loop_nest(words):
+    rule = FusedRows(task_of(operator(words).prim_func()))
+    assert isinstance(rule.apply(rule.guesses()[0]).mod["main"].body.block.body, tvm.tirx.For)
 
 
 @settings(max_examples=100)

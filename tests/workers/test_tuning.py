@@ -9,7 +9,7 @@ from tvm import te, topi
 from tests import functions
 from tests.functions import product, traced
 from tests.kernels import tir_workload
-from tests.support import apply_with_stock_tvm
+from tests.support import apply_with_stock_tvm, operator
 
 ODD_FUNCTIONS = {
     "no blocks": functions.running_sum_without_blocks,
@@ -37,6 +37,21 @@ def test_any_function_ends_with_a_verified_record(server, name):
     assert job["state"] == "succeeded", job["error"]
     assert (job["best"]["verified"], job["best"]["timing"]) == (True, "measured")
     assert [trial["cause"] for trial in server.trials(job["id"]) if trial["cause"]] == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "matmul m=20 n=33 k=700 dtype=int8 bias=true activation=relu",
+        "softmax shape=9,40 dtype=float16",
+        "layer_norm shape=9,40",
+        "max_pool2d c=3 h=9 w=9 kernel=3 padding=1",
+        "decode_matmul m=1 k=200 n=24 bits=3 group_size=40 zero_point=true",
+    ],
+)
+def test_catalog_operators_pass_their_own_checks(server, words):
+    job = server.tune(operator(words).model_dump(mode="json"), trials=3)
+    assert (job["state"], job["trials_failed"]) == ("succeeded", 0), server.trials(job["id"])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from tests.kernels import assert_matches_numpy, inputs_for
+from tests.kernels import assert_matches_numpy, inputs_for, run
 from tests.support import operator, request
 from tunery.errors import InvalidError, problems_of
 from tunery.tvm_compat import as_looked_up
@@ -20,6 +20,19 @@ from tunery.workloads.pointwise import FUNCTIONS
         "matmul m=3 n=5 k=700 transpose_b=true activation=silu dtype=float16",
         "conv2d c=4 h=9 w=8 k=6 kernel=3x2 stride=2x1 padding=1,0,2,1 groups=2 bias=true",
         "conv2d n=2 c=3 h=9 w=8 k=5 kernel=3 dilation=2 layout=NHWC bias=true activation=tanh",
+        "matmul m=3 n=5 k=700 dtype=int8 bias=true activation=relu",
+        "conv1d c=4 w=19 k=6 kernel=4 stride=3 padding=2,1 groups=2 layout=NWC dtype=int8",
+        "conv3d c=2 d=4 h=5 w=6 k=3 kernel=2,3,1 stride=1,2,2 padding=1,0,2 bias=true",
+        "conv2d_transpose c=3 h=4 w=5 k=2 kernel=3,4 stride=2,3 padding=1,0,2,1 bias=true",
+        "conv2d_transpose c=3 h=4 w=5 k=2 kernel=2,1 stride=2 output_padding=1,3 layout=NHWC",
+        "max_pool2d c=3 h=9 w=8 kernel=3,2 stride=2,1 dilation=1,2 padding=1 dtype=float16",
+        "avg_pool2d n=2 c=3 h=9 w=8 kernel=3 stride=2 padding=1 layout=NHWC",
+        *(f"softmax shape=2,3,17 dtype={dtype}" for dtype in ("float16", "float32", "float64")),
+        "layer_norm shape=3,17 epsilon=0.1",
+        "rms_norm shape=17 dtype=float16",
+        "transpose shape=2,3,4 axes=1,-1,0",
+        "decode_transpose k=47 n=5 bits=3 group_size=40 zero_point=true",
+        "decode_matmul m=2 k=40 n=5 bits=8 group_size=16",
         "reduce shape=3x4x5 axes=0,-1 function=mean keepdims=true",
         "reduce shape=3x4x5 axes=1 function=min dtype=float16",
         "reduce shape=3x4x5 function=max",
@@ -49,6 +62,33 @@ def test_convolution_reference_follows_the_definition():
         if 0 <= row < 7 and 0 <= column < 6:
             expected[n, k, y, x] += data[n, k // 3 * 2 + c, row, column] * weight[k, c, dy, dx]
     np.testing.assert_allclose(workload.reference(data, weight), expected)
+
+
+def test_transposed_convolution_is_the_adjoint_of_convolution():
+    window = "kernel=3,4 stride=2,3 padding=1,0,2,1"
+    forward = operator(f"conv2d c=2 h=8 w=15 k=3 {window}")
+    backward = operator(f"conv2d_transpose c=3 h=5 w=5 k=2 {window}")
+    x, weight = inputs_for(forward)
+    y, _ = inputs_for(backward)
+    there, back = forward.exact_reference(x, weight), backward.exact_reference(y, weight)
+    assert (there * y).sum() == pytest.approx((back * x).sum())
+
+
+def test_packed_weights_have_their_first_code_in_the_lowest_bits():
+    decode = operator("decode_transpose k=4 n=1 bits=4 group_size=2")
+    packed, scale = np.uint32([[0xF801]]), np.float32([[1], [10]])
+    assert run(as_looked_up(decode.prim_func()), [packed, scale]).tolist() == [[-7, -8, 0, 70]]
+
+
+def test_softmax_is_accurate_over_its_whole_range():
+    softmax = operator("softmax shape=4,4000")
+    x = np.tile(np.linspace(-86, 0, 4000, dtype="float32"), (4, 1))
+    x[1, :4] = -np.inf, -1e30, -1e4, -200
+    x[2] = np.round(x[2]) + 1e4
+    x[3, 7] = np.nan
+    actual, expected = run(as_looked_up(softmax.prim_func()), [x]), softmax.exact_reference(x)
+    np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=1e-40)
+    assert not actual[1, :4].any()
 
 
 def test_values_may_be_typed_as_people_type_them():
@@ -91,6 +131,11 @@ CONV = {"op": "conv2d", "c": 4, "h": 5, "w": 5, "k": 4, "kernel": 3}
         (MATMUL | {"dtype": "float"}, "workload.dtype", "float32 or float64"),
         (CONV | {"kernel": 7}, "workload.kernel", "larger than its input"),
         (CONV | {"dilation": 3}, "workload.kernel", "spans 7x7"),
+        (CONV | {"padding": [1, 2, 3]}, "workload.padding", "give 1 or 2 or 4 numbers, not 3"),
+        (MATMUL | {"dtype": "int8", "activation": "gelu"}, "workload.activation", "only"),
+        ({"op": "softmax", "shape": []}, "workload.shape", "at least 1"),
+        ({"op": "transpose", "shape": [2, 3], "axes": [0, 0]}, "workload.axes", "once"),
+        ({"op": "decode_transpose", "k": 8, "n": 8, "bits": 5}, "workload.bits", "3, 4 or 8"),
         (CONV | {"groups": 3}, "workload.groups", "must divide"),
         (CONV | {"stride": [1, 0]}, "workload.stride.1", "(got 0)"),
         ({"op": "elementwise", "shape": [4, 0]}, "workload.shape.1", "(got 0)"),

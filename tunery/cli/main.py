@@ -40,7 +40,7 @@ def tune(
         list[str],
         typer.Argument(
             help="A JSON file (- for standard input), or words: matmul m=512 n=512 k=512. "
-            "Operators: matmul, conv2d, elementwise, reduce.",
+            "An unknown operator gets a list of all.",
             show_default=False,
         ),
     ],

@@ -29,8 +29,12 @@ class Access:
         return str(self.buffer.dtype)
 
     @property
+    def itemsize(self) -> int:
+        return int(tvm.DataType(self.dtype).itemsize)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(shape_of(self.buffer)) * int(tvm.DataType(self.dtype).itemsize)
+        return math.prod(shape_of(self.buffer)) * self.itemsize
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Stage:
     store: Any
     variables: tuple[Any, ...]
     extents: tuple[int, ...]
-    spatial: tuple[int, ...]  # axes of extent 1 are in neither list
+    spatial: tuple[int, ...]  # in the output's order; axes of extent 1 are in neither list
     reduced: tuple[int, ...]
     accumulates: bool
     output: Access
@@ -59,11 +63,29 @@ class Stage:
             run *= self.extents[axis]
         return run
 
+    @property
+    def widest(self) -> Access:
+        """The access whose order in memory matters most."""
+        return max(self.inputs, key=lambda access: access.nbytes, default=self.output)
+
+    @property
+    def reads_along_output(self) -> bool:
+        return bool(self.spatial) and self.widest.strides.get(self.spatial[-1]) == 1
+
+    @property
+    def contiguous_sweep(self) -> int | None:
+        """The reduced axis along which to vectorise, where no spatial one will do."""
+        sweeps = (axis for axis in self.reduced if self.widest.strides.get(axis) == 1)
+        return None if self.reads_along_output else next(sweeps, None)
+
+    def covers(self, access: Access) -> bool:
+        """Whether an access touches each element of its buffer once, in some order of the axes."""
+        axes = sorted(self.spatial, key=lambda axis: -(access.strides.get(axis) or 0))
+        size = math.prod(shape_of(access.buffer))
+        return self.run_length(access, axes) == self.volume(axes) == size
+
     def fills(self, buffer: Any) -> bool:
-        """Whether the stage writes every element of a buffer."""
-        return self.output.buffer.same_as(buffer) and self.run_length(
-            self.output, self.spatial
-        ) == math.prod(shape_of(buffer))
+        return bool(self.output.buffer.same_as(buffer)) and self.covers(self.output)
 
     @property
     def calls(self) -> set[str]:
@@ -130,15 +152,17 @@ def as_stage(schedule: Schedule, block_rv: BlockRV) -> Stage | None:
         }
         return Access(buffer, tuple(indices), strides)
 
+    output = access(store.buffer, store.indices)
+    spatial = [axis for axis in moving if kinds[axis] == tirx.IterVar.DataPar]
     return Stage(
         block=block_rv,
         store=store,
         variables=variables,
         extents=extents,
-        spatial=tuple(axis for axis in moving if kinds[axis] == tirx.IterVar.DataPar),
+        spatial=tuple(sorted(spatial, key=lambda axis: -abs(output.strides.get(axis) or math.inf))),
         reduced=tuple(axis for axis in moving if kinds[axis] == tirx.IterVar.CommReduce),
         accumulates=accumulates,
-        output=access(store.buffer, store.indices),
+        output=output,
         inputs=tuple(
             access(load.source, load.indices)
             for load in loads

@@ -50,7 +50,7 @@ def orientations(stage: Stage) -> list[Contraction]:
     def outermost_first(axes: Sequence[int], access: Access) -> Axes:
         return tuple(sorted(axes, key=lambda axis: -abs(access.strides[axis] or 0)))
 
-    spatial = outermost_first(stage.spatial, stage.output)
+    spatial = stage.spatial
     readings = [
         Contraction(
             stage=stage,

@@ -20,21 +20,20 @@ def absorb_epilogue(schedule: Schedule, block: BlockRV) -> None:
     while not is_argument(schedule, schedule.get(block).writes[0].source):
         consumers = schedule.get_consumers(block)
         stage = as_stage(schedule, consumers[0]) if len(consumers) == 1 else None
-        if not stage or stage.accumulates or not _inputs_ready(schedule, stage, block):
+        if not stage or stage.accumulates or not _can_move_up(schedule, stage, block):
             return
         if not _attempt(schedule.reverse_compute_inline, stage.block):
             return
 
 
-def _inputs_ready(schedule: Schedule, epilogue: Stage, block: BlockRV) -> bool:
-    """Whether the epilogue can move up to `block` without passing another of its producers."""
+def _can_move_up(schedule: Schedule, epilogue: Stage, block: BlockRV) -> bool:
+    """Whether it reads each of the block's results once, and otherwise only arguments.
+
+    TVM also agrees to inline a stage that crops or interleaves, and then writes out of bounds.
+    """
     produced = schedule.get(block).writes[0].source
-    return (
-        all(
-            access.buffer.same_as(produced) or is_argument(schedule, access.buffer)
-            for access in epilogue.inputs
-        )
-        and len(schedule.get_producers(epilogue.block)) == 1
+    return len(schedule.get_producers(epilogue.block)) == 1 and all(
+        epilogue.covers(access) for access in epilogue.inputs if access.buffer.same_as(produced)
     )
 
 

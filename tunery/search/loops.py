@@ -52,58 +52,92 @@ def largest_divisor(extent: int, limit: int) -> int:
 
 
 def schedule_stage(schedule: Schedule, stage: Stage, cpu: Cpu, style: LoopStyle) -> None:
-    if not stage.spatial and not stage.reduced:
-        return
     threads = cpu.threads if stage.volume() >= style.parallel_threshold else 1
-    nest = _Nest(schedule, stage, cpu.lanes(stage.output.dtype), threads, style)
-    widest = max(stage.inputs, key=lambda access: access.nbytes, default=stage.output)
-    along_rows = bool(stage.spatial) and widest.strides.get(stage.spatial[-1]) == 1
-    sweep = next((axis for axis in stage.reduced if widest.strides.get(axis) == 1), None)
-    if not stage.reduced:
-        nest.pointwise()
-    elif sweep is not None and not along_rows and stage.extents[sweep] >= 2 * nest.lanes:
+    nest = Nest(schedule, stage, loops_by_axis(schedule, stage), cpu, style, threads)
+    sweep = stage.contiguous_sweep
+    long_sum = len(stage.reduced) == 1 and stage.volume(stage.reduced) > LONG_SUM
+    if sweep is not None and stage.extents[sweep] >= 2 * nest.lanes:
         nest.reduce_in_lanes(sweep)
-    elif along_rows and len(stage.reduced) == 1 and stage.volume(stage.reduced) > LONG_SUM:
+    elif stage.reads_along_output and long_sum:
         nest.reduce_by_rows()
-    elif stage.spatial:
-        nest.reduce_across_lanes()
+    else:
+        nest.without_new_blocks()
 
 
-class _Nest:
+class Nest:
+    """A stage's loops, by axis, and the ways to arrange them."""
+
     def __init__(
-        self, schedule: Schedule, stage: Stage, lanes: int, threads: int, style: LoopStyle
+        self,
+        schedule: Schedule,
+        stage: Stage,
+        loops: dict[int, LoopRV],
+        cpu: Cpu,
+        style: LoopStyle,
+        threads: int,
     ) -> None:
         self.schedule = schedule
         self.stage = stage
-        self.lanes = lanes
+        self.lanes = cpu.lanes(stage.output.dtype)
         self.threads = threads
         self.style = style
-        by_axis = loops_by_axis(schedule, stage)
-        self.spatial = [by_axis[axis] for axis in stage.spatial]
-        self.reduced = {axis: by_axis[axis] for axis in stage.reduced}
+        self.spatial = [loops[axis] for axis in stage.spatial]
+        self.reduced = {axis: loops[axis] for axis in stage.reduced}
 
-    def pointwise(self) -> None:
+    def without_new_blocks(self) -> None:
+        if self.spatial and self.reduced:
+            self._reduce_across_lanes()
+        elif self.spatial:
+            self._pointwise()
+
+    def _pointwise(self) -> None:
+        schedule, stage = self.schedule, self.stage
         *outer, inner = self.spatial
-        self.schedule.reorder(*outer, inner)
-        branches = "prim.if_then_else" in self.stage.calls
-        if self.style.explicit_vectors and not branches and self._extent(inner) % self.lanes == 0:
-            inner, vector = self.schedule.split(inner, [None, self.lanes])
-            self.schedule.vectorize(vector)
-        spread(self.schedule, [*outer, inner], self.threads)
+        schedule.reorder(*outer, inner)
+        strides = [stage.widest.strides.get(axis) for axis in stage.spatial]
+        if 1 in strides[:-1] and strides[-1] != 1:
+            # A transpose: a tile of whole cache lines on both sides.
+            place = strides.index(1)
+            outer[place], across = schedule.split(outer[place], [None, self._tile(outer[place])])
+            inner, along = schedule.split(inner, [None, self._tile(inner)])
+            schedule.reorder(*outer, inner, across, along)
+            self._vectorize_if_whole(along)
+        elif "prim.if_then_else" not in stage.calls:
+            inner = self._vectorize_if_whole(inner)
+        spread(schedule, [*outer, inner], self.threads)
 
-    def reduce_across_lanes(self) -> None:
+    def _tile(self, loop: LoopRV) -> int:
+        size = self.lanes * self.style.vectors
+        whole = largest_divisor(self._extent(loop), size)
+        return whole if 2 * whole > min(size, self._extent(loop)) else size
+
+    def _vectorize_if_whole(self, loop: LoopRV) -> LoopRV:
+        if not self.style.explicit_vectors or self._extent(loop) % self.lanes:
+            return loop
+        loop, vector = self.schedule.split(loop, [None, self.lanes])
+        self.schedule.vectorize(vector)
+        return loop
+
+    def _reduce_across_lanes(self) -> None:
         """Each lane is another output, and the sum is short: pooling, depthwise convolution."""
         schedule = self.schedule
         *outer, row = self.spatial
+        sweeps = list(self.reduced.values())
         extent = self._extent(row)
         lanes = math.gcd(extent, self.lanes)
         explicit = self.style.explicit_vectors and 2 * lanes >= self.lanes
+        if not explicit and self.stage.volume(self.stage.reduced) <= LONG_SUM:
+            # LLVM vectorises the row, and reads a stride with shuffles where TVM would gather.
+            schedule.reorder(*outer, row, *sweeps)
+            for sweep in sweeps:
+                schedule.unroll(sweep)
+            spread(schedule, [*outer, row], self.threads)
+            return
         if explicit:
             width = lanes * largest_divisor(extent // lanes, self.style.vectors)
         else:
             width = extent // (1 if outer else largest_divisor(extent, self.threads))
         tiles, tile = schedule.split(row, [None, width])
-        sweeps = list(self.reduced.values())
         schedule.reorder(*outer, tiles, *sweeps, tile)
         if explicit:
             self._vectorize(tile, lanes)

@@ -98,7 +98,7 @@ class _CaseMaker:
     def _stored(self, index: int, array: Array) -> Array:
         dtype = self.arguments[index].dtype
         if dtype not in FLOAT_DTYPES:
-            return array
+            return np.asarray(array, dtype)
         return np.asarray(array, "float64" if dtype == "float64" else "float32")
 
     def _shifts(self, initial: Arrays, expected: Arrays) -> Arrays:
@@ -141,8 +141,7 @@ class _CaseMaker:
 
 
 def _run_numpy(operator: Operator, initial: Arrays) -> Arrays:
-    output = operator.reference(*(array.astype("float64") for array in initial.values()))
-    return {len(initial): np.asarray(output)}
+    return {len(initial): operator.exact_reference(*initial.values())}
 
 
 def _hasten(schedule: Schedule, stage: Stage, threads: int) -> None:

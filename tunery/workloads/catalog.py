@@ -4,15 +4,36 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from tunery.workloads.conv2d import Conv2d
+from tunery.workloads.conv2d_transpose import Conv2dTranspose
+from tunery.workloads.convolution import Conv1d, Conv2d, Conv3d
 from tunery.workloads.elementwise import Elementwise
 from tunery.workloads.fields import fold_keys
 from tunery.workloads.matmul import Matmul
+from tunery.workloads.normalization import LayerNorm, RmsNorm, Softmax
 from tunery.workloads.operator import Operator
+from tunery.workloads.pooling import AvgPool2d, MaxPool2d
+from tunery.workloads.quantized import DecodeMatmul, DecodeTranspose
 from tunery.workloads.reduce import Reduce
 from tunery.workloads.tir import TirFunction
+from tunery.workloads.transpose import Transpose
 
-CatalogOperator = Matmul | Conv2d | Elementwise | Reduce
+CatalogOperator = (
+    Matmul
+    | Conv1d
+    | Conv2d
+    | Conv3d
+    | Conv2dTranspose
+    | MaxPool2d
+    | AvgPool2d
+    | Softmax
+    | LayerNorm
+    | RmsNorm
+    | Elementwise
+    | Reduce
+    | Transpose
+    | DecodeMatmul
+    | DecodeTranspose
+)
 
 OPERATORS: dict[str, type[Operator]] = {
     get_args(operator.model_fields["op"].annotation)[0]: operator
@@ -24,7 +45,7 @@ def _fold_operator_name(data: Any) -> Any:
     if isinstance(data, dict):
         data = fold_keys(data)
         if isinstance(data.get("op"), str):
-            data["op"] = data["op"].strip().lower()
+            data["op"] = data["op"].strip().lower().replace("-", "_")
     return data
 
 

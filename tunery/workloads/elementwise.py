@@ -2,10 +2,10 @@ import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from tunery.workloads.fields import Lowercase, Shape
-from tunery.workloads.operator import Operator
+from tunery.workloads.operator import Operator, with_example
 from tunery.workloads.pointwise import FUNCTIONS
 from tunery.workloads.tensors import Array, TensorSpec
 
@@ -18,11 +18,7 @@ else:
 class Elementwise(Operator):
     """One function applied to each element of one tensor, or of two of the same shape."""
 
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"op": "elementwise", "shape": [1024, 1024], "function": "add"}]
-        }
-    )
+    model_config = with_example(op="elementwise", shape=[1024, 1024], function="add")
 
     op: Literal["elementwise"]
     shape: Shape = Field(description="[] is a scalar.")

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -16,6 +15,7 @@ _DTYPE_NAMES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "single"), "float32"),
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    **dict.fromkeys(("i8", "s8"), "int8"),
 }
 
 
@@ -74,14 +74,19 @@ def _integers(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
-def _repeated_to(length: int) -> Callable[[Any], Any]:
+def _repeated_to(length: int) -> BeforeValidator:
+    """A list of this length, for which a shorter one may stand that fills it by repeating."""
+
     def repeat(value: Any) -> Any:
         items = _integers(value)
-        if isinstance(items, list | tuple) and items and length % len(items) == 0:
-            return list(items) * (length // len(items))
-        return items
+        if not isinstance(items, list | tuple):
+            return items
+        lengths = sorted({1, length // 2 or 1, length})
+        if len(items) not in lengths:
+            raise InvalidError(f"give {' or '.join(map(str, lengths))} numbers, not {len(items)}")
+        return list(items) * (length // len(items))
 
-    return repeat
+    return BeforeValidator(repeat, json_schema_input_type=int | list[int])
 
 
 Number = BeforeValidator(_not_boolean)
@@ -94,12 +99,12 @@ Shape = Annotated[tuple[Extent, ...], Field(max_length=MAX_RANK), BeforeValidato
 Axes = Annotated[
     tuple[Annotated[int, Number], ...], Field(max_length=MAX_RANK), BeforeValidator(_integers)
 ]
-Pair = Annotated[
-    tuple[Extent, Extent],
-    BeforeValidator(_repeated_to(2), json_schema_input_type=Extent | tuple[Extent, Extent]),
-]
-Margins = Annotated[
-    tuple[Margin, Margin, Margin, Margin],
-    BeforeValidator(_repeated_to(4), json_schema_input_type=Margin | list[Margin]),
-]
+Single = Annotated[tuple[Extent, ...], _repeated_to(1)]
+Pair = Annotated[tuple[Extent, ...], _repeated_to(2)]
+Triple = Annotated[tuple[Extent, ...], _repeated_to(3)]
+Margins1d = Annotated[tuple[Margin, ...], _repeated_to(2)]
+Margins2d = Annotated[tuple[Margin, ...], _repeated_to(4)]
+Margins3d = Annotated[tuple[Margin, ...], _repeated_to(6)]
+Layout2d = Annotated[Literal["NCHW", "NHWC"], Uppercase]
 DType = Annotated[Literal["float16", "float32", "float64"], BeforeValidator(_dtype)]
+ProductDType = Annotated[Literal["float16", "float32", "float64", "int8"], BeforeValidator(_dtype)]

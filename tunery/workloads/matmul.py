@@ -1,9 +1,10 @@
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from tunery.workloads.fields import Extent
+from tunery.workloads.operator import with_example
 from tunery.workloads.pointwise import WithEpilogue
 from tunery.workloads.tensors import Array, TensorSpec
 
@@ -11,9 +12,7 @@ from tunery.workloads.tensors import Array, TensorSpec
 class Matmul(WithEpilogue):
     """Matrix product: out[m, n] = a[m, k] @ b[k, n]."""
 
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"op": "matmul", "m": 512, "n": 512, "k": 512}]}
-    )
+    model_config = with_example(op="matmul", m=512, n=512, k=512)
 
     op: Literal["matmul"]
     m: Extent = Field(description="Rows of the output.")
@@ -59,6 +58,9 @@ class Matmul(WithEpilogue):
 
     def reference(self, *inputs: Array) -> Array:
         return self.library_call(*inputs, out=np.empty(self.output_shape(), inputs[0].dtype))
+
+    def in_numpy(self) -> bool:
+        return self.output_dtype == self.dtype  # NumPy would sum int8 in int8
 
     def library_call(self, *inputs: Array, out: Array) -> Array:
         a, b = inputs[:2]

@@ -3,8 +3,15 @@
 from abc import abstractmethod
 from typing import Any
 
+import numpy as np
+from pydantic import ConfigDict
+
 from tunery.workloads.fields import DType, Fields
 from tunery.workloads.tensors import Array, TensorSpec
+
+
+def with_example(**example: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [example]})
 
 
 class Operator(Fields):
@@ -46,12 +53,21 @@ class Operator(Fields):
         return self.reference(*inputs)
 
     def tensors(self) -> list[TensorSpec]:
-        return [*self.inputs(), TensorSpec("out", self.output_shape(), self.dtype)]
+        return [*self.inputs(), TensorSpec("out", self.output_shape(), self.output_dtype)]
 
     @property
     def accumulator(self) -> str:
-        """Sums of float16 are kept in float32, as the vendor libraries keep them."""
-        return "float32" if self.dtype == "float16" else self.dtype
+        """Narrow dtypes are summed in wider ones, as the vendor libraries sum them."""
+        return {"float16": "float32", "int8": "int32"}.get(self.dtype, self.dtype)
+
+    @property
+    def output_dtype(self) -> str:
+        return {"int8": "int32"}.get(self.dtype, self.dtype)
+
+    def exact_reference(self, *inputs: Array) -> Array:
+        """The output from float64, which also holds sums of int8 exactly. Packed words stay."""
+        wide = (array if array.dtype == "uint32" else array.astype("float64") for array in inputs)
+        return np.asarray(self.reference(*wide))
 
     def prim_func(self) -> Any:
         from tvm import te

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from tunery.workloads.fields import Lowercase
+from tunery.errors import InvalidError
+from tunery.workloads.fields import Lowercase, ProductDType
 from tunery.workloads.operator import Operator
 from tunery.workloads.tensors import Array, TensorSpec
 
@@ -62,20 +63,27 @@ Activation = Annotated[Literal["none", "relu", "gelu", "sigmoid", "silu", "tanh"
 class WithEpilogue(Operator):
     """An operator followed by an optional bias and activation."""
 
+    dtype: ProductDType = "float32"  # type: ignore[assignment]
     bias: bool = Field(False, description="Add one value for each output column or channel.")
     activation: Activation | None = Field("none", description="Applied after the bias.")
+
+    @model_validator(mode="after")
+    def _check_activation(self) -> Self:
+        if self.output_dtype == "int32" and self.activation not in (None, "none", "relu"):
+            raise InvalidError("int8 gives int32, whose only activation is relu", "activation")
+        return self
 
     @property
     def _activate(self) -> Pointwise | None:
         return FUNCTIONS.get(self.activation or "none")
 
     def bias_inputs(self, length: int) -> list[TensorSpec]:
-        return [TensorSpec("bias", (length,), self.dtype)] if self.bias else []
+        return [TensorSpec("bias", (length,), self.output_dtype)] if self.bias else []
 
     def compute_epilogue(self, total: Any, bias: tuple[Any, ...], axis: int) -> Any:
         from tvm import te
 
-        if not bias and not self._activate and self.accumulator == self.dtype:
+        if not bias and not self._activate and self.accumulator == self.output_dtype:
             return total
 
         def finish(*index: Any) -> Any:
@@ -84,7 +92,7 @@ class WithEpilogue(Operator):
                 value += bias[0][index[axis]].astype(self.accumulator)
             if self._activate:
                 value = self._activate.tir(te, value)
-            return value.astype(self.dtype)
+            return value.astype(self.output_dtype)
 
         return te.compute(self.output_shape(), finish, name="out")
 

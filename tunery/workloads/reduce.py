@@ -2,22 +2,18 @@ import math
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from tunery.errors import InvalidError
 from tunery.workloads.fields import Axes, Lowercase, Shape
-from tunery.workloads.operator import Operator
+from tunery.workloads.operator import Operator, with_example
 from tunery.workloads.tensors import Array, TensorSpec
 
 
 class Reduce(Operator):
     """A reduction over some axes, or over all of them to a scalar."""
 
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"op": "reduce", "shape": [1024, 1024], "axes": [1], "function": "sum"}]
-        }
-    )
+    model_config = with_example(op="reduce", shape=[1024, 1024], axes=[1], function="sum")
 
     op: Literal["reduce"]
     shape: Shape = Field(description="Shape of the input; [] is a scalar.")

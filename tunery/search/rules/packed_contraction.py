@@ -22,7 +22,7 @@ GUESSES = 8
 NO_LIMIT = 2**40
 DEPTH_LIMITS = (2048, 1024, 512, 256, 128, 64)
 # Past this estimate the stage is bound by memory, and another rule deserves the early trials.
-POOR_FIT = 4
+POOR_FIT = 3
 # A window this short is unrolled whole, since a loop over it costs as much as its body.
 SHORT_WINDOW = 7
 

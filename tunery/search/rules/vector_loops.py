@@ -16,14 +16,14 @@ class VectorLoops(KnobRule):
             raise DeclinedError("no block has a loop nest of its own to vectorise")
         self.choices = {
             "vectors": (1, 2, 4, 8),
-            "rows": (1, 2, 4, 8),
+            "rows": (1, 2, 4, 8, 10, 16),
             "explicit_vectors": (True, False),
             "parallel_threshold": tuple(int(PARALLEL_THRESHOLD * 4**step) for step in range(-1, 3)),
         }
 
     def guesses(self) -> list[Knobs]:
         usual = vars(LoopStyle())
-        return [usual, usual | {"explicit_vectors": False}]
+        return [usual, usual | {"explicit_vectors": False, "rows": 8}]
 
     def apply(self, knobs: Knobs) -> Schedule:
         schedule = self.task.new_schedule()
