@@ -13,6 +13,7 @@ import numpy as np
 from benchmarks.libraries import library_kernel
 from benchmarks.suite import CASES
 from tunery.workers.inputs import INPUT_STYLES, draw
+from tunery.workers.timing import pin_threads
 from tunery.workloads.operator import Operator
 from tunery.workloads.tensors import Array
 
@@ -63,6 +64,8 @@ def main(case: str, threads: str, log: str | None = None) -> None:
     kernel()
     expected = operator.exact_reference(*inputs)
     np.testing.assert_allclose(out, expected, atol=1e-4 * np.abs(expected).max())
+    if not log:
+        pin_threads()
     print("ready", flush=True)
     for _ in sys.stdin:
         median_call(kernel, WARM_UP_SECONDS)

@@ -1,7 +1,11 @@
 """One statistic for every time that Tunery reports, and NumPy timed by it."""
 
+import itertools
+import os
+import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -18,11 +22,29 @@ def typical(windows: Sequence[float]) -> float:
     return float(np.quantile(windows, 0.25))
 
 
+def pin_threads() -> None:
+    """Give a library's threads a core each, as TVM gives its own.
+
+    Linux may wake two of them on one core and leave them there. Since they wait for each other
+    by spinning, OpenBLAS then runs ten times slower, and any ratio to it flatters.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    own, *others = sorted(os.sched_getaffinity(0))
+    caller = threading.get_native_id()
+    threads = sorted(int(task.name) for task in Path("/proc/self/task").iterdir())
+    threads.remove(caller)
+    for thread, core in [(caller, own), *zip(threads, itertools.cycle(others))]:
+        os.sched_setaffinity(thread, {core})
+
+
 def time_numpy(operator: Operator) -> float:
     """Run it in a process of its own: OpenBLAS's threads and TVM's both spin when idle."""
     random = np.random.default_rng(0)
     inputs = [draw(random, spec, INPUT_STYLES[1]) for spec in operator.inputs()]
     out = np.empty(operator.output_shape(), operator.dtype)
+    operator.library_call(*inputs, out=out)  # starts the threads
+    pin_threads()
     windows: list[float] = []
     calls = 1
     deadline = time.perf_counter() + NUMPY_SECONDS
@@ -35,5 +57,5 @@ def time_numpy(operator: Operator) -> float:
             calls *= 2
         else:
             windows.append(elapsed / calls)
-    # The first half is warm-up, while the system spreads OpenBLAS's threads over the cores.
+    # The first half is warm-up, while the measurer's threads are still spinning.
     return typical(windows[len(windows) // 2 :])
