@@ -1,4 +1,4 @@
-"""The workloads. No rule, default or model may be fitted to these shapes."""
+"""The workloads. No rule may be keyed to these shapes."""
 
 from dataclasses import dataclass
 

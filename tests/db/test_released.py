@@ -1,0 +1,34 @@
+"""What a released Tunery stored must keep opening. Add a dump for each new schema; change none."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import apply_with_stock_tvm, random_arrays, request, run_job
+from tunery.cli.log_folder import write_log
+from tunery.db.store import Store
+
+# Each holds one finished job of two trials for this workload.
+DUMPS = sorted(Path(__file__).with_name("released").glob("*.sql"))
+WORKLOAD = {"op": "matmul", "m": 7, "n": 17, "k": 5}
+
+
+@pytest.mark.parametrize("dump", DUMPS, ids=lambda path: path.stem)
+def test_a_released_store_opens_whole(settings, tmp_path, dump):
+    settings.home.mkdir()
+    with contextlib.closing(sqlite3.connect(settings.home / "tunery.db")) as database:
+        database.executescript(dump.read_text())
+    with contextlib.closing(Store(settings)) as store:
+        [job] = store.jobs.newest(state=None, limit=9, before=None)
+        assert (job.state, job.best.verified) == ("succeeded", True)
+        assert len(store.jobs.trials(job.id, limit=9)) == 2
+        write_log(tmp_path, store.records.job_log(job.id).files())
+        assert run_job(store, settings, request(WORKLOAD, trials=1)).state == "succeeded"
+        with store.engine.connect() as connection:
+            count = connection.exec_driver_sql("SELECT count(*) FROM workloads").scalar()
+        assert count == 1, "the catalog must still give the function that was stored"
+    a, b = random_arrays((7, 5), (5, 17))
+    np.testing.assert_allclose(apply_with_stock_tvm(tmp_path, [a, b]), a @ b, atol=1e-5)
