@@ -7,7 +7,7 @@ from tunery.jobs import TrialStatus
 from tunery.search.candidates import Candidate, Proposal, RuleOffer, Unschedulable
 from tunery.search.strategy import Variation
 from tunery.workers.messages import TaskSpec, Verdict
-from tunery.workers.processes import Child, ChildError, Pool
+from tunery.workers.processes import ChildError, Pool
 
 _MODULE = "tunery.workers.compiling"
 
@@ -23,23 +23,21 @@ class Compiler:
         self._binaries: dict[tuple[str, bool], bytes] = {}
 
     def offers(self, precedents: Sequence[Proposal]) -> list[RuleOffer]:
-        def ask(child: Child, rule: str) -> RuleOffer:
+        def ask(rule: str) -> RuleOffer:
             own = [precedent.knobs for precedent in precedents if precedent.rule == rule]
             try:
-                offer: RuleOffer = self._call(child, "offer", rule, own)
+                offer: RuleOffer = self._call("offer", rule, own)
             except ChildError as error:
                 return RuleOffer(rule, declined=f"the rule failed on this function: {error}")
             return offer
 
-        [names] = self._pool.map(
-            lambda child, _: child.call(f"{_MODULE}:rule_names", timeout=self._timeout), [None]
-        )
+        names = self._pool.call(f"{_MODULE}:rule_names", timeout=self._timeout)
         return self._pool.map(ask, names)
 
     def vary(self, variations: Sequence[Variation]) -> list[Proposal]:
-        def vary(child: Child, variation: Variation) -> Proposal | None:
+        def vary(variation: Variation) -> Proposal | None:
             try:
-                proposal: Proposal = self._call(child, "vary", *variation)
+                proposal: Proposal = self._call("vary", *variation)
             except ChildError:
                 return None  # TVM's samplers give up on some draws, and there are always more
             return proposal
@@ -47,18 +45,15 @@ class Compiler:
         return [proposal for proposal in self._pool.map(vary, variations) if proposal]
 
     def neighbours(self, proposal: Proposal) -> list[Proposal]:
-        def ask(child: Child, centre: Proposal) -> list[Proposal]:
-            try:
-                return list(self._call(child, "neighbours", centre))
-            except ChildError:
-                return []  # the search goes on by evolution
-
-        return self._pool.map(ask, [proposal])[0]
+        try:
+            return list(self._call("neighbours", proposal))
+        except ChildError:
+            return []  # the search goes on by evolution
 
     def schedule(self, proposals: Sequence[Proposal]) -> list[Candidate | Unschedulable]:
-        def schedule(child: Child, proposal: Proposal) -> Candidate | Unschedulable:
+        def schedule(proposal: Proposal) -> Candidate | Unschedulable:
             try:
-                candidate: Candidate = self._call(child, "schedule", proposal)
+                candidate: Candidate = self._call("schedule", proposal)
             except ChildError as error:
                 return Unschedulable(proposal, f"scheduling failed: {error}")
             return candidate
@@ -68,9 +63,9 @@ class Compiler:
     def build(self, traces: Sequence[str], link: bool = True) -> list[bytes | Verdict]:
         """Each trace's binary, or why it has none."""
 
-        def build(child: Child, trace: str) -> bytes | Verdict:
+        def build(trace: str) -> bytes | Verdict:
             try:
-                return self._binaries.get((trace, link)) or self._call(child, "build", trace, link)
+                return self._binaries.get((trace, link)) or self._call("build", trace, link)
             except ChildError as error:
                 return Verdict(TrialStatus.BUILD_FAILED, f"the build failed: {error}")
 
@@ -81,5 +76,7 @@ class Compiler:
         self._binaries = dict(list(self._binaries.items())[-KEPT_BINARIES:])
         return results
 
-    def _call(self, child: Child, function: str, *arguments: object) -> Any:
-        return child.call(f"{_MODULE}:{function}", self._spec, *arguments, timeout=self._timeout)
+    def _call(self, function: str, *arguments: object) -> Any:
+        return self._pool.call(
+            f"{_MODULE}:{function}", self._spec, *arguments, timeout=self._timeout
+        )

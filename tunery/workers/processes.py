@@ -196,15 +196,17 @@ class Pool:
         for _ in range(size):
             self._idle.put(Child(parent, memory_limit))
 
-    def map(self, work: Callable[[Child, Item], Result], items: Iterable[Item]) -> list[Result]:
-        def run(item: Item) -> Result:
-            child = self._idle.get()
-            try:
-                if child.calls >= self.CALLS_PER_CHILD:
-                    child.close()
-                return work(child, item)
-            finally:
-                self._idle.put(child)
+    def call(self, function: str, *arguments: object, timeout: float) -> Any:
+        """`Child.call` on the next child that is free."""
+        child = self._idle.get()
+        try:
+            if child.calls >= self.CALLS_PER_CHILD:
+                child.close()
+            return child.call(function, *arguments, timeout=timeout)
+        finally:
+            self._idle.put(child)
 
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Run work that makes calls, as much at a time as there are children."""
         with ThreadPoolExecutor(self.size) as executor:
-            return list(executor.map(run, items))
+            return list(executor.map(work, items))

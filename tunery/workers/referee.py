@@ -109,11 +109,10 @@ class Referee:
     def time(self, entrant: Entrant) -> float | None:
         """None if the kernel fails when it is run again and again."""
         try:
-            return self._measurer.race(self._cases, self._longest, RACE_SECONDS, [entrant.binary])[
-                0
-            ]
+            times = self._measurer.race(self._cases, self._longest, RACE_SECONDS, [entrant.binary])
         except MeasurerError:
             return None
+        return times[0]
 
     def _race(
         self, entrants: Sequence[Entrant], seconds: float, progress: Progress
