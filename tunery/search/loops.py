@@ -126,11 +126,15 @@ class Nest:
         extent = self._extent(row)
         lanes = math.gcd(extent, self.lanes)
         explicit = self.style.explicit_vectors and 2 * lanes >= self.lanes
-        if not explicit and self.stage.volume(self.stage.reduced) <= LONG_SUM:
-            # LLVM vectorises the row, and reads a stride with shuffles where TVM would gather.
-            schedule.reorder(*outer, row, *sweeps)
+        piece = self._ragged_vector(extent)
+        if (piece or not explicit) and self.stage.volume(self.stage.reduced) <= LONG_SUM:
+            # With no piece, LLVM vectorises the row, and shuffles a stride that TVM would gather.
+            row, *vectors = schedule.split(row, [None, piece]) if piece else [row]
+            schedule.reorder(*outer, row, *sweeps, *vectors)
             for sweep in sweeps:
                 schedule.unroll(sweep)
+            for vector in vectors:
+                schedule.vectorize(vector)
             spread(schedule, [*outer, row], self.threads)
             return
         if explicit:
@@ -143,6 +147,13 @@ class Nest:
             self._vectorize(tile, lanes)
         spread(schedule, [*outer, tiles], self.threads)
         schedule.decompose_reduction(self.stage.block, sweeps[0])
+
+    def _ragged_vector(self, extent: int) -> int | None:
+        """A length for a row that whole vectors do not fill. LLVM cuts it with no scalar tail."""
+        if not (self.style.explicit_vectors and self.stage.reads_along_output):
+            return None
+        piece = largest_divisor(extent, 2 * self.lanes * self.style.vectors)
+        return piece if extent % self.lanes and 2 * piece > self.lanes else None
 
     def reduce_by_rows(self) -> None:
         """Whole rows are added a few at a time, in memory order: column sums, vector @ matrix."""

@@ -67,6 +67,10 @@ class Rule(ABC):
         """A rough cost, 1 at the ideal; infinite if the knobs do not go together."""
         return 1.0
 
+    def traits(self, knobs: Knobs) -> list[float]:
+        """What the cost model should know of a point. A change needs a new `FEATURE_VERSION`."""
+        return []
+
 
 class KnobRule(Rule):
     """A rule whose knobs each pick from an ordered list, in which neighbours behave alike."""
@@ -75,6 +79,9 @@ class KnobRule(Rule):
 
     # A mutation is redrawn if the estimate, which is only rough, puts it this far behind.
     TOLERATED_LOSS = 1.25
+
+    def traits(self, knobs: Knobs) -> list[float]:
+        return [knobs[name] for name in self.choices]
 
     def sample(self, random: Random) -> Knobs:
         """Some knobs at random, and the rest set to suit them."""

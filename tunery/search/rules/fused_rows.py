@@ -51,6 +51,10 @@ class FusedRows(KnobRule):
             "parallel": (True, False) if task.cpu.threads > 1 else (False,),
         }
 
+    def traits(self, knobs: Knobs) -> list[float]:
+        slice_bytes = self._slices[knobs["depth"]] * knobs["height"]
+        return [*super().traits(knobs), slice_bytes / self.task.cpu.l1_bytes]
+
     def guesses(self) -> list[Knobs]:
         """The largest slices that fit L1 and L2, each with either kind of vector."""
         cpu = self.task.cpu
@@ -107,7 +111,11 @@ def _needs_tiling(stage: Stage) -> bool:
 
 def _factor_into_lanes(schedule: Schedule, stage: Stage, lanes: int, vectors: int) -> None:
     sweep = stage.contiguous_sweep
-    if sweep is None or stage.extents[sweep] % lanes or stage.extents[sweep] == lanes:
+    if sweep is None:
+        return
+    if stage.extents[sweep] % lanes:
+        lanes //= 2
+    if lanes < 2 or stage.extents[sweep] % lanes or stage.extents[sweep] == lanes:
         return
     count = stage.extents[sweep] // lanes
     width = lanes * largest_divisor(count, min(vectors, count - 1))

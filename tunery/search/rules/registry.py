@@ -1,13 +1,21 @@
 """The rules for a task, in the order in which their guesses are tried."""
 
 from tunery.search.rules.base import DeclinedError, Rule, Task
+from tunery.search.rules.dot_tiles import DotTiles
 from tunery.search.rules.fused_rows import FusedRows
 from tunery.search.rules.generic import Generic
 from tunery.search.rules.packed_contraction import PackedContraction
 from tunery.search.rules.plain import Plain
 from tunery.search.rules.vector_loops import VectorLoops
 
-CPU_RULES: tuple[type[Rule], ...] = (PackedContraction, FusedRows, VectorLoops, Generic, Plain)
+CPU_RULES: tuple[type[Rule], ...] = (
+    PackedContraction,
+    DotTiles,
+    FusedRows,
+    VectorLoops,
+    Generic,
+    Plain,
+)
 
 
 class RuleSet:
