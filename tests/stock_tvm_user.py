@@ -23,10 +23,15 @@ target = tvm.target.Target(manifest["target"])
 database = ms.database.JSONDatabase(work_dir=str(log))
 schedule = ms.tir_integration.compile_tir(database, function, target)
 assert schedule is not None, "TVM found no record for the function"
+arrays = list(np.load(log / "inputs.npz").values())
 with tvm.transform.PassContext(config=manifest["pass_config"]):
-    kernel = tvm.compile(schedule.mod, target)
+    if workload["packs_ahead"]:
+        build = runpy.run_path(str(log / "prepack.py"))["build"]
+        kernel = build(schedule.mod, target, constants={1: arrays.pop(1)})
+    else:
+        kernel = tvm.compile(schedule.mod, target)
 
-inputs = [tvm.runtime.tensor(array) for array in np.load(log / "inputs.npz").values()]
+inputs = [tvm.runtime.tensor(array) for array in arrays]
 last = workload["arguments"][-1]
 output = tvm.runtime.tensor(np.full(last["shape"], np.nan, last["dtype"]))
 kernel(*inputs, output)

@@ -76,6 +76,9 @@ class Best(BaseModel):
     gflops: float | None
     timing: Timing
     verified: bool = Field(description="Whether it was run and gave the reference's results.")
+    packs_ahead: bool = Field(
+        False, description="Constant weights are packed before the calls, outside the latency."
+    )
     rule: str
     knobs: dict[str, Any]
     trial_id: int

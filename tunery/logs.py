@@ -7,16 +7,19 @@ import struct
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 from tunery import __version__
 from tunery.jobs import Timing
+from tunery.search.candidates import packs_ahead
 from tunery.workloads.tensors import TensorSpec
 
 FORMAT_VERSION = 1
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 MANIFEST_FILE = "manifest.json"
+PREPACK_FILE = "prepack.py"
 
 # TVM drops a record that has no time, or a time of 1e10.
 UNMEASURED_SECONDS = 1e9
@@ -51,12 +54,15 @@ class Log:
             record_line(index, entry.trace, entry.latency_s, self.target, entry.arguments)
             for index, entry in enumerate(self.entries)
         ]
-        return {
+        files = {
             WORKLOAD_FILE: "".join(workloads),
             RECORD_FILE: "".join(records),
             MANIFEST_FILE: json.dumps(self._manifest(), indent=2) + "\n",
             **{_script_name(index): entry.script for index, entry in enumerate(self.entries)},
         }
+        if any(packs_ahead(entry.trace) for entry in self.entries):
+            files[PREPACK_FILE] = (resources.files("tunery") / PREPACK_FILE).read_text("utf-8")
+        return files
 
     def _manifest(self) -> dict[str, Any]:
         return {
@@ -77,6 +83,7 @@ class Log:
                     "rule": entry.rule,
                     "latency_s": entry.latency_s,
                     "verified": entry.verified,
+                    "packs_ahead": packs_ahead(entry.trace),
                 }
                 for index, entry in enumerate(self.entries)
             ],

@@ -93,9 +93,12 @@ def rfactor(schedule: Any, loop: Any, axis: int) -> Any:
 
 
 def build_library(module: Any, target: Any) -> Any:
-    """Build a module so that its one function is exported as `main`, whatever it was called."""
-    function = module["main"].with_attr("global_symbol", "main")
-    return tvm.tirx.build(tvm.IRModule({"main": function}, attrs=module.attrs), target)
+    """Build a module and export each function by its name there, whatever it was called."""
+    functions = {
+        variable.name_hint: function.with_attr("global_symbol", variable.name_hint)
+        for variable, function in module.functions.items()
+    }
+    return tvm.tirx.build(tvm.IRModule(functions, attrs=module.attrs), target)
 
 
 def tensor_over(memory: Any, shape: tuple[int, ...], dtype: str) -> Any:

@@ -6,138 +6,34 @@ import numpy as np
 import pytest
 import tvm
 from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from tvm import s_tir, te, topi
 
 from tests import functions
 from tests.functions import product, traced
 from tests.kernels import AVX2, assert_matches_numpy, run, task_of
+from tests.search.spaces import (
+    CHAINS,
+    CONVOLUTIONS,
+    CPUS,
+    DOT_PRODUCTS,
+    ELEMENTWISE,
+    MATMULS,
+    OTHER_PRODUCTS,
+    REDUCTIONS,
+    SEEDS,
+    TRANSPOSES,
+    any_knobs,
+)
 from tests.support import operator, random_arrays
 from tunery.search.hardware import Cpu
 from tunery.search.rules.base import DeclinedError
+from tunery.search.rules.dot_tiles import DotTiles
 from tunery.search.rules.fused_rows import FusedRows
 from tunery.search.rules.generic import Generic
 from tunery.search.rules.packed_contraction import PackedContraction
 from tunery.search.rules.registry import CPU_RULES
 from tunery.search.rules.vector_loops import VectorLoops
 from tunery.tvm_compat import build_library, nodes_of
-from tunery.workloads.catalog import parse_workload
-
-# One, primes, whole tiles, and one more or less than a tile.
-EXTENTS = st.sampled_from([1, 2, 3, 7, 8, 13, 16, 17, 31, 48, 67])
-DTYPES = st.sampled_from(["float32", "float32", "float16", "float64"])
-CPUS = st.sampled_from([AVX2, AVX2, Cpu(3, 64, 32), Cpu(1, 16, 32), Cpu(8, 16, 16)])
-SEEDS = st.integers(0, 2**16)
-LAYOUTS = st.sampled_from(["NCHW", "NHWC"])
-PACKED = {
-    "k": EXTENTS | st.just(160),
-    "n": EXTENTS,
-    "bits": st.sampled_from([3, 4, 8]),
-    "group_size": st.sampled_from([16, 40]),
-    "zero_point": st.booleans(),
-}
-EPILOGUE = {"bias": st.booleans(), "activation": st.sampled_from(["none", "relu", "gelu"])}
-
-
-def operators(name, **fields):
-    described = st.fixed_dictionaries({"op": st.just(name), "dtype": DTYPES, **fields})
-    return described.map(parse_workload)
-
-
-def small(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
-MATMULS = operators(
-    "matmul",
-    m=EXTENTS,
-    n=EXTENTS,
-    k=EXTENTS | st.sampled_from([130, 192]),
-    batch=st.sampled_from([None, 1, 3]),
-    transpose_a=st.booleans(),
-    transpose_b=st.booleans(),
-    **EPILOGUE,
-)
-CONVOLUTIONS = st.sampled_from(
-    [(1, 3, 17), (1, 1, 8), (2, 4, 6), (3, 6, 24), (5, 5, 5), (1, 20, 9)]
-).flatmap(
-    lambda channels: operators(
-        "conv2d",
-        n=st.integers(1, 2),
-        groups=st.just(channels[0]),
-        c=st.just(channels[1]),
-        k=st.just(channels[2]),
-        h=st.integers(5, 12),
-        w=st.sampled_from([5, 8, 11, 16, 18]),
-        kernel=small(1, 3),
-        stride=small(1, 2),
-        dilation=small(1, 2),
-        padding=small(0, 2),
-        layout=LAYOUTS,
-        **EPILOGUE,
-    )
-)
-OTHER_PRODUCTS = st.one_of(
-    operators("matmul", m=EXTENTS, n=EXTENTS, k=EXTENTS, bias=st.booleans(), dtype=st.just("int8")),
-    operators("decode_matmul", m=st.sampled_from([1, 1, 9]), **PACKED),
-    operators("conv1d", c=EXTENTS, w=st.integers(5, 40), k=EXTENTS, kernel=st.integers(1, 5)),
-    operators(
-        "conv3d",
-        **dict.fromkeys("cdhwk", st.integers(2, 9)),
-        kernel=st.integers(1, 2),
-        padding=st.integers(0, 1),
-    ),
-    operators(
-        "conv2d_transpose",
-        **dict.fromkeys("chwk", st.integers(3, 9)),
-        kernel=small(1, 4),
-        stride=small(1, 3),
-        padding=small(0, 1),
-        layout=LAYOUTS,
-        **EPILOGUE,
-    ),
-)
-ROWS = st.lists(EXTENTS | st.sampled_from([64, 200]), min_size=1, max_size=3)
-CHAINS = st.one_of(
-    *(operators(name, shape=ROWS) for name in ("softmax", "layer_norm", "rms_norm")),
-    *(
-        operators(
-            name,
-            c=st.sampled_from([1, 3, 16]),
-            h=st.integers(5, 17),
-            w=st.sampled_from([5, 8, 16, 33]),
-            kernel=small(2, 3),
-            stride=small(1, 2),
-            dilation=small(1, 2),
-            padding=small(0, 1),
-            layout=LAYOUTS,
-        )
-        for name in ("max_pool2d", "avg_pool2d")
-    ),
-)
-TRANSPOSES = operators("transpose", shape=ROWS) | operators("decode_transpose", **PACKED)
-SHAPES = st.lists(EXTENTS | st.just(131), max_size=3)
-ELEMENTWISE = operators("elementwise", shape=SHAPES, function=st.sampled_from(["add", "sigmoid"]))
-REDUCTIONS = SHAPES.filter(len).flatmap(
-    lambda shape: operators(
-        "reduce",
-        shape=st.just(shape),
-        axes=st.lists(st.sampled_from(range(len(shape))), unique=True, min_size=1),
-        function=st.sampled_from(["mean", "max"]),
-        keepdims=st.booleans(),
-    )
-)
-
-
-def any_knobs(rule, random):
-    """Unlike `sample`, this does not favour the knobs that look fast."""
-    if not hasattr(rule, "choices"):
-        return rule.mutate(rule.sample(random), random)
-    for _ in range(5000):
-        knobs = {name: random.choice(values) for name, values in rule.choices.items()}
-        if math.isfinite(rule.estimate(knobs)):
-            return knobs
-    return rule.sample(random)
 
 
 def check_rule(kind, workload, cpu, seed):
@@ -166,6 +62,12 @@ def test_packed_convolutions_match_numpy(workload, cpu, seed):
 @given(OTHER_PRODUCTS, CPUS, SEEDS)
 def test_other_packed_products_match_numpy(workload, cpu, seed):
     check_rule(PackedContraction, workload, cpu, seed)
+
+
+@settings(max_examples=40)
+@given(DOT_PRODUCTS, CPUS, SEEDS)
+def test_dot_tiles_match_numpy(workload, cpu, seed):
+    check_rule(DotTiles, workload, cpu, seed)
 
 
 @settings(max_examples=100)
@@ -235,6 +137,23 @@ def test_every_contraction_of_a_function_is_tiled():
     assert sum(name.startswith("compute") and name.endswith("_update") for name in names) == 2
 
 
+@pytest.mark.parametrize(
+    "words", ["conv2d c=96 h=30 w=30 k=48 kernel=1", "decode_matmul m=24 k=256 n=512"]
+)
+def test_no_operand_is_copied_whole(words):
+    assert isinstance(
+        first_guess(operator(words).prim_func())["main"].body.block.body, tvm.tirx.For
+    )
+
+
+def test_a_pointwise_convolution_is_scheduled_as_the_matmul_that_it_is():
+    convolution, matmul = (
+        PackedContraction(task_of(operator(words).prim_func()))
+        for words in ("conv2d c=96 h=30 w=30 k=48 kernel=1", "matmul m=48 n=900 k=96")
+    )
+    assert convolution._tiling(convolution.guesses()[0]) == matmul._tiling(matmul.guesses()[0])
+
+
 def test_integer_product_is_exact():
     a, b = (array.astype("int8") for array in 127 * np.array(random_arrays((35, 35), (35, 35))))
     function = traced(lambda a, b: product(a, b, "int32"), *[((35, 35), "int8")] * 2)
@@ -301,6 +220,14 @@ def test_first_guess_fills_the_targets_registers(target, cpu, multiply_add, accu
     assert len(set(re.findall(multiply_add, body))) >= accumulators
     assert "Spill" not in body
     assert Generic(task_of(function, cpu, target)).guesses(), "it must not ask for intrinsics"
+
+
+def test_int8_uses_the_dot_product_instruction_of_aarch64():
+    target = tvm.target.Target(ARM | {"mcpu": "neoverse-n1"})
+    function = operator("matmul m=12 n=36 k=256 dtype=int8 transpose_b=true").prim_func()
+    rule = DotTiles(task_of(function, Cpu(2, 16, 32), target))
+    assembly = build_library(rule.apply(rule.guesses()[0]).mod, target).inspect_source("asm")
+    assert len(set(re.findall(r"sdot\s+(v\d+)", assembly))) >= 8
 
 
 def test_gather_is_not_taken_for_an_operand():

@@ -14,6 +14,7 @@ from tests.support import operator
 from tests.workers.planted import HANG, SEGFAULT, compile_kernel
 from tunery.errors import TuneryError
 from tunery.tvm_compat import as_looked_up, build_library
+from tunery.workers.binary import Binary
 from tunery.workers.checking import load_cases
 from tunery.workers.compiling import _link
 from tunery.workers.measurers import rpc_client
@@ -21,6 +22,7 @@ from tunery.workers.measurers.host import feature_corrections
 from tunery.workers.messages import Address
 from tunery.workers.processes import Child, WarmParent
 from tunery.workloads.catalog import parse_workload
+from tunery.workloads.tensors import TensorSpec
 
 ADD = "for (int i = 0; i < 100; ++i) out[i] = x[i] + y[i];"
 
@@ -57,6 +59,26 @@ def test_a_bad_kernel_is_named_and_the_next_is_measured(
     verdict = workshop.measurer.measure(add_cases, 60, good, good)
     assert verdict.ok
     assert verdict.latency_s > 0 < verdict.pacer_s
+
+
+REVERSE = "for (int i = 0; i < 100; ++i) packed[99 - i] = plain[i];"
+ADD_REVERSED = ADD.replace("y[i]", "y[99 - i]")
+
+
+@pytest.mark.parametrize(
+    ("pack", "body", "cause"),
+    [
+        (REVERSE, ADD_REVERSED, None),
+        (REVERSE.replace("100", "99"), ADD_REVERSED, "1 of 100 values of out are wrong"),
+        (REVERSE + "packed[100] = 0;", ADD_REVERSED, "outside its packed weights"),
+        (REVERSE, ADD_REVERSED + "y[0] = 9;", "to or outside its packed weights"),
+        (REVERSE + "plain[0] = 9;", ADD_REVERSED, "changed its input y"),
+    ],
+)
+def test_packing_ahead_is_checked_with_its_kernel(workshop, add_cases, tmp_path, pack, body, cause):
+    binary = compile_kernel(tmp_path, body, pack, {1: TensorSpec("y", (100,), "float32")})
+    verdict = workshop.measurer.measure(add_cases, 60, binary, None)
+    assert verdict.ok if cause is None else cause in verdict.cause
 
 
 def test_cases_are_uploaded_to_a_measurer_that_cannot_read_them(
@@ -96,7 +118,8 @@ def dot_product(length, dtype, order=lambda k, length: k, terms=None):
 def test_a_sum_may_be_reordered_but_not_lose_terms(workshop, tmp_path, length, dtype):
     def verdict(function):
         build_library(as_looked_up(function), HOST).write_to_file(str(tmp_path / "kernel.o"))
-        return workshop.measurer.check(cases, 60, _link(tmp_path / "kernel.o").read_bytes())
+        binary = Binary(_link(tmp_path / "kernel.o").read_bytes())
+        return workshop.measurer.check(cases, 60, binary.encode())
 
     function = workshop.load(parse_workload(tir_workload(dot_product(length, dtype))))
     cases = workshop.make_cases(f"dot{length}", function, None)

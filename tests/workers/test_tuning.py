@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 from tvm import te, topi
+from tvm.s_tir.analysis import estimate_tir_flops
+from tvm.s_tir.meta_schedule.testing.te_workload import CONFIGS, create_te_workload
 
 from tests import functions
 from tests.functions import product, traced
 from tests.kernels import tir_workload
-from tests.support import apply_with_stock_tvm, operator
+from tests.support import apply_with_stock_tvm, operator, random_arrays
 
 ODD_FUNCTIONS = {
     "no blocks": functions.running_sum_without_blocks,
@@ -127,3 +129,30 @@ def test_a_target_that_only_tvm_can_refuse_fails_the_job(server, target, cause):
     assert job["state"] == "failed"
     assert job["error"].startswith("target: ")
     assert cause in job["error"]
+
+
+def cheapest_te_workloads():
+    """TVM cannot build its Winograd one. `benchmarks.coverage` runs every size of the others."""
+    for name, (_, sizes) in CONFIGS.items():
+        if name != "C2D_WIN_NHWC":
+            functions = [create_te_workload(name, index) for index in range(len(sizes))]
+            yield pytest.param(min(functions, key=lambda f: estimate_tir_flops(f.body)), id=name)
+
+
+@pytest.mark.parametrize("function", cheapest_te_workloads())
+def test_tvms_own_workloads_end_with_a_verified_record(server, function):
+    job = server.tune(tir_workload(function), trials=2)
+    assert (job["state"], job["trials_failed"]) == ("succeeded", 0), server.trials(job["id"])
+    assert (job["best"]["verified"], job["best"]["timing"]) == (True, "measured")
+
+
+def test_constant_weights_are_packed_ahead_by_the_logs_own_recipe(server, tmp_path):
+    job = server.tune(
+        {"op": "matmul", "m": 6, "n": 250, "k": 300, "transpose_a": True, "constant_weights": True},
+        trials=6,
+    )
+    assert (job["best"]["packs_ahead"], job["trials_failed"]) == (True, 0)
+    log = server.download(f"/v1/jobs/{job['id']}/log", tmp_path)
+    assert json.loads((log / "manifest.json").read_text())["workloads"][0]["packs_ahead"]
+    a, b = random_arrays((300, 6), (300, 250))
+    np.testing.assert_allclose(apply_with_stock_tvm(log, [a, b]), a.T @ b, atol=1e-4)

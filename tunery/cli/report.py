@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tunery.jobs import Best, Job
+from tunery.logs import PREPACK_FILE
 
 SNIPPET = """\
 import os
@@ -16,8 +17,13 @@ from tvm.s_tir import meta_schedule as ms
 database = ms.database.JSONDatabase(work_dir={folder!r})
 [record] = database.get_all_tuning_records()
 schedule = ms.tir_integration.compile_tir(database, record.workload.mod, record.target)
-kernel = tvm.compile(schedule.mod, record.target)
 """
+COMPILE = "kernel = tvm.compile(schedule.mod, record.target)"
+PACK_AND_COMPILE = """\
+import runpy
+build = runpy.run_path({recipe!r})["build"]
+# Give it the constant arguments by position. The kernel then takes the others.
+kernel = build(schedule.mod, record.target, constants={{1: weight}})"""
 
 
 def format_time(seconds: float) -> str:
@@ -47,6 +53,8 @@ def print_report(console: Console, job: Job, out: Path | None) -> None:
         rows["speed"] = f"{best.gflops:.4g} GFLOP/s"
     if job.speed_vs_numpy:
         rows["NumPy"] = f"{job.speed_vs_numpy:.2f}x NumPy's speed"
+    if best.packs_ahead:
+        rows["weights"] = "packed ahead, which the latency leaves out"
     rows["rule"] = best.rule
     rows["results"] = "verified" if best.verified else "not verified: built, but never run"
     rows["device"] = f"{device.model or 'none attached'}, threads: {device.threads}"
@@ -62,4 +70,7 @@ def print_report(console: Console, job: Job, out: Path | None) -> None:
         console.print(f"\nThe log is in {out}. Stock TVM applies it:\n")
     else:
         console.print("\nAdd --trials 0 --out log to write the log. Stock TVM then applies it:\n")
-    console.print(SNIPPET.format(threads=device.threads, folder=str(out or "log")), end="")
+    folder = out or Path("log")
+    console.print(SNIPPET.format(threads=device.threads, folder=str(folder)), end="")
+    recipe = str(folder / PREPACK_FILE)
+    console.print(PACK_AND_COMPILE.format(recipe=recipe) if best.packs_ahead else COMPILE)

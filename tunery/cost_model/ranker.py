@@ -9,7 +9,7 @@ import numpy as np
 from tunery.workloads.tensors import Array
 
 # Stored features and models of another version are left out of training and prediction.
-FEATURE_VERSION = 1
+FEATURE_VERSION = 2
 
 BOOSTING_ROUNDS = 40
 PARAMETERS = {

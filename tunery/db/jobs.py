@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from tunery.db.models import JobRow, TrialRow, now
 from tunery.errors import BusyError, ConflictError, NotFoundError, brief
 from tunery.jobs import Best, Device, Job, JobRequest, JobState, RuleReport, Timing, Trial
+from tunery.search.candidates import packs_ahead
 from tunery.settings import Settings
 from tunery.targets import parse_target, target_text
 
@@ -114,6 +115,7 @@ def _view(row: JobRow) -> Job:
             gflops=row.workload.flops / latency / 1e9 if latency else None,
             timing=Timing(row.best_trial.timing),
             verified=row.best_trial.verified,
+            packs_ahead=packs_ahead(row.best_trial.trace or ""),
             rule=row.best_trial.rule,
             knobs=row.best_trial.knobs,
             trial_id=row.best_trial.id,

@@ -8,6 +8,13 @@ from tunery.workloads.tensors import Array
 
 Knobs = dict[str, Any]
 
+# TVM's annotation for a block that packs a constant argument, and so can run ahead of the calls.
+PACKING_MARK = "meta_schedule.layout_rewrite_preproc"
+
+
+def packs_ahead(trace: str) -> bool:
+    return f'"{PACKING_MARK}"' in trace
+
 
 @dataclass(frozen=True)
 class Proposal:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tunery.search.analysis import Schedule
 from tunery.search.contraction import Contraction
 from tunery.search.hardware import Cpu
 from tunery.search.loops import largest_divisor
+from tunery.search.operands import is_computed, is_constant
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,13 @@ class Geometry:
     columns_run_along_depth: bool
     columns_load_as_vectors: bool
     columns_store_as_vectors: bool
+    rows_are_constant: bool
+    columns_are_constant: bool
+    rows_are_computed: bool
+    columns_are_computed: bool
 
     @classmethod
-    def of(cls, contraction: Contraction, cpu: Cpu) -> "Geometry":
+    def of(cls, schedule: Schedule, contraction: Contraction, cpu: Cpu) -> "Geometry":
         stage, depth = contraction.stage, contraction.depth
         left, right = contraction.row_operand, contraction.column_operand
         columns = stage.volume(contraction.columns)
@@ -49,6 +55,10 @@ class Geometry:
             columns_run_along_depth=stage.run_length(right, depth) > 1,
             columns_load_as_vectors=load_run == columns or load_run % lanes == 0,
             columns_store_as_vectors=store_run == columns or store_run % lanes == 0,
+            rows_are_constant=is_constant(schedule, stage, left),
+            columns_are_constant=is_constant(schedule, stage, right),
+            rows_are_computed=is_computed(schedule, stage, left),
+            columns_are_computed=is_computed(schedule, stage, right),
         )
 
     def depth_blocks(self, longest: int) -> int:
@@ -63,7 +73,7 @@ class Tiling:
     block of rows over them.
 
     The accumulator is a tile of `rows` by `vectors` registers. Rows and columns are padded to a
-    whole number of blocks.
+    whole number of blocks. A constant operand is packed whole, ahead of the calls.
     """
 
     geometry: Geometry
@@ -77,6 +87,14 @@ class Tiling:
     peel_columns: bool
     unroll: int
     parallel: bool
+
+    @property
+    def rows_packed_ahead(self) -> bool:
+        return self.pack_rows and self.geometry.rows_are_constant
+
+    @property
+    def columns_packed_ahead(self) -> bool:
+        return self.pack_columns and self.geometry.columns_are_constant
 
     @property
     def panel_width(self) -> int:

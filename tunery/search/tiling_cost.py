@@ -17,6 +17,7 @@ THREAD_LAUNCH = 3000
 GUARDED_SLOWDOWN = 2.5
 FAR_BYTES_PER_CYCLE = 32  # what streaming from beyond L2 costs, net of prefetching
 L1_WAYS = 8
+PREFETCHED_STREAMS = 16
 LAST_LEVEL_BYTES = 16 << 20
 
 
@@ -28,8 +29,23 @@ def relative_cost(tiling: Tiling, cpu: Cpu) -> float:
     threads = cpu.threads if tiling.parallel else 1
     cycles = -(-tiling.tasks // threads) * _task(tiling, cpu)
     cycles += THREAD_LAUNCH if tiling.parallel else 0
+    cycles += _feeders(tiling) / cpu.threads
     work = shape.batch * shape.rows * shape.columns * shape.depth
     return cycles / (work / shape.lanes / FMA_PER_CYCLE / cpu.threads)
+
+
+def cost_shares(tiling: Tiling, cpu: Cpu) -> list[float]:
+    """The parts of a task's time, each over that of its multiply-adds alone."""
+    tiles = tiling.row_tiles * tiling.panels
+    ideal = tiling.geometry.depth * tiling.rows * tiling.vectors / FMA_PER_CYCLE
+    per_tile = (
+        tiling.geometry.depth * _step(tiling, cpu),
+        _store(tiling),
+        _reload(tiling, cpu),
+        _row_fetch(tiling, cpu) / tiling.panels,
+        _column_pack(tiling, cpu) / tiles,
+    )
+    return [cycles / ideal for cycles in per_tile]
 
 
 def _task(tiling: Tiling, cpu: Cpu) -> float:
@@ -37,18 +53,27 @@ def _task(tiling: Tiling, cpu: Cpu) -> float:
     tile = shape.depth * _step(tiling, cpu) + _store(tiling) + _reload(tiling, cpu)
     tiles_across = float(tiling.panels)
     if tiling.extra_columns and not tiling.pack_columns:
-        tiles_across += -(-tiling.extra_columns // tiling.panel_width) * shape.lanes
+        guarded = -(-tiling.extra_columns // tiling.panel_width) * shape.lanes
+        tiles_across += guarded / -(-shape.columns // (tiling.block_width * cpu.threads))
     tiles_down = float(tiling.row_tiles)
     if tiling.extra_rows and not tiling.pack_rows:
         tiles_down += -(-tiling.extra_rows // tiling.rows) * (GUARDED_SLOWDOWN - 1)
     return tiles_down * (tiles_across * tile + _row_fetch(tiling, cpu)) + _column_pack(tiling, cpu)
 
 
+def _feeders(tiling: Tiling) -> float:
+    """Writing out a computed operand that no packing copy computes on the way."""
+    shape = tiling.geometry
+    written = shape.row_operand_bytes * (shape.rows_are_computed and not tiling.rows_packed_ahead)
+    written += shape.column_operand_bytes * (shape.columns_are_computed and not tiling.pack_columns)
+    return 4 * written / FAR_BYTES_PER_CYCLE
+
+
 def _jump(operand_bytes: int, cpu: Cpu) -> float:
     """The wait at the start of each run of a strided read, which no prefetcher foresees."""
     if operand_bytes <= cpu.l2_bytes:
         return 2
-    return 12 if operand_bytes <= LAST_LEVEL_BYTES else 60
+    return 30 if operand_bytes <= LAST_LEVEL_BYTES else 60
 
 
 def _step(tiling: Tiling, cpu: Cpu) -> float:
@@ -59,6 +84,8 @@ def _step(tiling: Tiling, cpu: Cpu) -> float:
     if not tiling.pack_columns:
         load = 1 if shape.columns_load_as_vectors else shape.lanes
         jump = _jump(shape.column_operand_bytes // shape.batch, cpu)
+        if tiling.block_depth <= PREFETCHED_STREAMS:
+            jump /= tiling.panels
         cycles = max(1.1 * cycles, load * vectors + jump)
     else:
         # The pack should leave half of L2 to the rows, and gets slower the further it spills.
@@ -68,7 +95,7 @@ def _step(tiling: Tiling, cpu: Cpu) -> float:
     if not tiling.pack_rows and not shape.rows_run_along_depth:
         cycles += _jump(shape.row_operand_bytes // shape.batch, cpu) / 4
     # Each row is a stream with its own address register, and may share a cache set with the rest.
-    return cycles + 0.4 * max(0, rows - L1_WAYS)
+    return cycles + (0 if tiling.rows_packed_ahead else 0.4 * max(0, rows - L1_WAYS))
 
 
 def _store(tiling: Tiling) -> float:
@@ -92,10 +119,10 @@ def _row_fetch(tiling: Tiling, cpu: Cpu) -> float:
     elements = tiling.rows * shape.depth
     operand_bytes = shape.row_operand_bytes // shape.batch
     runs = tiling.rows * tiling.depth_blocks if shape.rows_run_along_depth else shape.depth
-    cycles = runs * _jump(operand_bytes, cpu)
+    cycles = (1 if tiling.rows_packed_ahead else runs) * _jump(operand_bytes, cpu)
     if operand_bytes / tiling.row_blocks > cpu.l2_bytes // 2:
         cycles += elements * shape.element_bytes / FAR_BYTES_PER_CYCLE
-    if tiling.pack_rows:
+    if tiling.pack_rows and not tiling.rows_packed_ahead:
         cycles += elements * (2 / shape.lanes if shape.rows_run_along_depth else 0.5)
     return cycles
 
@@ -104,6 +131,9 @@ def _column_pack(tiling: Tiling, cpu: Cpu) -> float:
     shape = tiling.geometry
     if not tiling.pack_columns:
         return 0.0
+    if tiling.columns_packed_ahead:
+        far = shape.column_operand_bytes > cpu.l2_bytes
+        return far * shape.depth * tiling.block_width * shape.element_bytes / FAR_BYTES_PER_CYCLE
     whole = shape.columns_load_as_vectors and (tiling.peel_columns or not tiling.extra_columns)
     copies = shape.depth * tiling.panels * tiling.vectors * (2.5 if whole else 0.8 * shape.lanes)
     gathers = shape.columns_run_along_depth and not shape.columns_load_as_vectors

@@ -14,20 +14,23 @@ import tvm
 import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 
-from tunery import logs
+from tunery import logs, prepack
 from tunery.cost_model.features import FeatureExtractor
-from tunery.search.candidates import Candidate, Knobs, Proposal, RuleOffer
+from tunery.search.candidates import Candidate, Knobs, Proposal, RuleOffer, packs_ahead
 from tunery.search.rules.base import DeclinedError, Task
 from tunery.search.rules.registry import CPU_RULES, RuleSet
 from tunery.tvm_compat import build_library, trace_text
+from tunery.workers.binary import Binary
 from tunery.workers.messages import TaskSpec
+from tunery.workloads.inspection import spec_of
 
 
 @functools.lru_cache(maxsize=16)
 def _tools(spec: TaskSpec) -> tuple[RuleSet, FeatureExtractor]:
     module = tvm.ir.load_json(spec.function.module)
     target = tvm.target.Target(json.loads(spec.target))
-    return RuleSet(Task(module, target, spec.cpu)), FeatureExtractor(module, target)
+    task = Task(module, target, spec.cpu)
+    return RuleSet(task), FeatureExtractor(task)
 
 
 def rule_names() -> list[str]:
@@ -61,18 +64,20 @@ def schedule(spec: TaskSpec, proposal: Proposal) -> Candidate:
     rules, extractor = _tools(spec)
     rule = rules[proposal.rule]
     scheduled = rule.apply(proposal.knobs)
+    trace = trace_text(scheduled)
+    timed = prepack.split(scheduled.mod).module if packs_ahead(trace) else scheduled.mod
     return Candidate(
         proposal=proposal,
         fingerprint=f"{tvm_ffi.structural_hash(scheduled.mod) % 2**64:016x}",
-        trace=trace_text(scheduled),
-        features=extractor.features(scheduled, rule.estimate(proposal.knobs)),
+        trace=trace,
+        features=extractor.features(timed["main"], rule, proposal.knobs),
     )
 
 
 def build(spec: TaskSpec, trace: str, link: bool) -> bytes:
     """Build a trace by way of a log, so that what is checked and timed is what users get.
 
-    Returns a shared library, or without `link` an object file.
+    Returns an encoded `Binary`: a shared library, or without `link` an object file.
     """
     task = _tools(spec)[0].task
     function = spec.function
@@ -87,8 +92,12 @@ def build(spec: TaskSpec, trace: str, link: bool) -> bytes:
         if scheduled is None:
             raise RuntimeError("TVM does not find the record in its own log")
         built = folder / "kernel.o"
-        build_library(scheduled.mod, task.target).write_to_file(str(built))
-        return (_link(built) if link else built).read_bytes()
+        module, positions = (
+            prepack.split(scheduled.mod) if packs_ahead(trace) else (scheduled.mod, [])
+        )
+        build_library(module, task.target).write_to_file(str(built))
+        packed = {position: spec_of(module["main"].params[position]) for position in positions}
+        return Binary((_link(built) if link else built).read_bytes(), packed).encode()
 
 
 def _link(object_file: Path) -> Path:

@@ -61,11 +61,16 @@ Activation = Annotated[Literal["none", "relu", "gelu", "sigmoid", "silu", "tanh"
 
 
 class WithEpilogue(Operator):
-    """An operator followed by an optional bias and activation."""
+    """A product of data and weights, followed by an optional bias and activation."""
 
     dtype: ProductDType = "float32"  # type: ignore[assignment]
     bias: bool = Field(False, description="Add one value for each output column or channel.")
     activation: Activation | None = Field("none", description="Applied after the bias.")
+    constant_weights: bool = Field(
+        False,
+        description="The second input does not change between calls, so it may be packed ahead.",
+        exclude_if=lambda constant: not constant,  # so that older unfinished jobs still match
+    )
 
     @model_validator(mode="after")
     def _check_activation(self) -> Self:
@@ -76,6 +81,10 @@ class WithEpilogue(Operator):
     @property
     def _activate(self) -> Pointwise | None:
         return FUNCTIONS.get(self.activation or "none")
+
+    def prim_func(self) -> Any:
+        function = super().prim_func()
+        return function.with_attr("layout_free_buffers", [1]) if self.constant_weights else function
 
     def bias_inputs(self, length: int) -> list[TensorSpec]:
         return [TensorSpec("bias", (length,), self.output_dtype)] if self.bias else []

@@ -14,15 +14,15 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tvm
 
 from tunery.errors import summary_of
 from tunery.jobs import TrialStatus
 from tunery.tvm_compat import serve_rpc, settle_threads, use_threads
+from tunery.workers.binary import Binary
 from tunery.workers.checking import load_cases
-from tunery.workers.measurers.cpu_bench import Bench, WrongError
+from tunery.workers.measurers.cpu_bench import Bench, Kernel, WrongError
 from tunery.workers.measurers.host import describe_host
 from tunery.workers.messages import Verdict
 from tunery.workers.timing import typical
@@ -139,12 +139,13 @@ class _Service:
             self._loaded = cases, Bench(*load_cases(self._cases_path(cases)))
         return self._loaded[1]
 
-    def _load(self, binary: bytes) -> Any:
+    def _load(self, encoded: bytes) -> Kernel:
+        binary = Binary.decode(encoded)
         # The loader answers a name that it has seen with the library that it loaded then.
         path = self._folder / f"kernel{next(self._serial)}.so"
-        path.write_bytes(binary)
+        path.write_bytes(binary.code)
         try:
-            return tvm.runtime.load_module(str(path))
+            return Kernel(tvm.runtime.load_module(str(path)), binary.packed)
         finally:
             path.unlink()
 

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,12 @@ from tunery.workloads.tensors import Array, TensorSpec
 
 class WrongError(Exception):
     pass
+
+
+@dataclass(eq=False)
+class Kernel:
+    library: Any
+    packed: dict[int, TensorSpec]
 
 
 @contextlib.contextmanager
@@ -57,20 +64,26 @@ class Bench:
     def __init__(self, specs: list[TensorSpec], cases: list[Case]) -> None:
         self.cases = cases
         self._arguments = [_Argument(spec) for spec in specs]
-        self._tensors = [argument.tensor for argument in self._arguments]
+        self._packed: dict[Kernel, dict[int, _Argument]] = {}  # from the inputs as they are now
 
     def fill(self, case: Case, high: bool) -> None:
+        self._packed.clear()
         for index, argument in enumerate(self._arguments):
             argument.array[...] = case.initial.get(index, poison(argument.spec.dtype, high))
 
-    def check(self, kernel: Any, case: Case, high: bool, limit: float) -> float:
+    def check(self, kernel: Kernel, case: Case, high: bool, limit: float) -> float:
         """Run once and judge the result; returns how long the run took."""
         self.fill(case, high)
-        function = kernel["main"]
+        function, tensors = kernel.library["main"], self._tensors(kernel, limit)
+        packed = list(self._packed[kernel].values())
+        as_packed = [argument.bytes.copy() for argument in packed]
         with _time_limit(limit):
             start = time.perf_counter()
-            function(*self._tensors)
+            function(*tensors)
             elapsed = time.perf_counter() - start
+        for argument, before in zip(packed, as_packed, strict=True):
+            if argument.overrun or not np.array_equal(argument.bytes, before):
+                raise WrongError("the kernel wrote to or outside its packed weights")
         for index, argument in enumerate(self._arguments):
             spec = argument.spec
             if argument.overrun:
@@ -83,15 +96,30 @@ class Bench:
                 raise WrongError(f"the kernel changed its input {spec.name}")
         return elapsed
 
-    def take_turns(self, kernels: list[Any], windows: list[list[float]], limit: float) -> None:
+    def take_turns(self, kernels: list[Kernel], windows: list[list[float]], limit: float) -> None:
         """Add to each kernel's times, so that a slow spell of the machine falls on all alike."""
         for kernel, times in zip(kernels, windows, strict=True):
             times += self.windows(kernel, 2, limit)
 
-    def windows(self, kernel: Any, count: int, limit: float) -> list[float]:
+    def windows(self, kernel: Kernel, count: int, limit: float) -> list[float]:
         """The time of one run, from each of `count` windows of runs."""
-        timer = kernel.time_evaluator(
+        tensors = self._tensors(kernel, limit)
+        timer = kernel.library.time_evaluator(
             "main", tvm.cpu(), number=1, repeat=count, min_repeat_ms=round(WINDOW_SECONDS * 1000)
         )
         with _time_limit(limit * (count + 1)):
-            return list(timer(*self._tensors).results)
+            return list(timer(*tensors).results)
+
+    def _tensors(self, kernel: Kernel, limit: float) -> list[Any]:
+        """The arguments of a call, with the kernel's constant weights packed."""
+        if kernel not in self._packed:
+            packed = {position: _Argument(spec) for position, spec in kernel.packed.items()}
+            for argument in packed.values():
+                argument.array[...] = poison(argument.spec.dtype, high=True)
+            if packed:
+                both = [*(self._arguments[position] for position in packed), *packed.values()]
+                with _time_limit(limit):
+                    kernel.library["pack"](*(argument.tensor for argument in both))
+            self._packed[kernel] = packed
+        arguments = dict(enumerate(self._arguments)) | self._packed[kernel]
+        return [argument.tensor for argument in arguments.values()]

@@ -1,0 +1,60 @@
+"""Where a contraction's operands come from."""
+
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tunery.search.analysis import Access, Schedule, Stage, as_stage, is_argument, position_of
+from tunery.tvm_compat import nodes_of
+
+
+def feeder_of(schedule: Schedule, stage: Stage, operand: Access) -> Stage | None:
+    """The pointwise stage that makes an operand and nothing else, such as a decode or a flip.
+
+    A packing copy can do its work on the way, unless a window would have it do so many times.
+    """
+    if is_argument(schedule, operand.buffer):
+        return None
+    if stage.volume(list(operand.strides)) * operand.itemsize > operand.nbytes:
+        return None
+    writers = [
+        block
+        for block in schedule.get_producers(stage.block)
+        if any(region.source.same_as(operand.buffer) for region in schedule.get(block).writes)
+    ]
+    if len(writers) != 1 or len(schedule.get_consumers(writers[0])) != 1:
+        return None
+    feeder = as_stage(schedule, writers[0])
+    if not feeder or feeder.accumulates or not feeder.fills(operand.buffer):
+        return None
+    return feeder if all(isinstance(i, tvm.ir.Var) for i in feeder.store.indices) else None
+
+
+def is_computed(schedule: Schedule, stage: Stage, operand: Access) -> bool:
+    """Whether it has a feeder without guards, which would derail the peeling of a packing loop."""
+    feeder = feeder_of(schedule, stage, operand)
+    return feeder is not None and "prim.if_then_else" not in feeder.calls
+
+
+def is_constant(schedule: Schedule, stage: Stage, operand: Access) -> bool:
+    """Whether an operand comes from one argument that the caller declared layout-free.
+
+    The packed tensor takes that argument's place, so nothing else may touch it.
+    """
+    function = schedule.mod["main"]
+    feeder = feeder_of(schedule, stage, operand)
+    sources = [access.buffer for access in (feeder.inputs if feeder else [operand])]
+    if not sources or not all(source.same_as(sources[0]) for source in sources):
+        return False
+    declared = [int(position) for position in function.attrs.get("layout_free_buffers", [])]
+    everywhere, here = (
+        _touches(part, sources[0]) for part in (function.body, (feeder or stage).store)
+    )
+    return position_of(sources[0], function.params) in declared and everywhere == here
+
+
+def _touches(root: Any, buffer: Any) -> int:
+    loads = [load.source for load in nodes_of(root, tvm.ir.TensorLoad)]
+    stores = [store.buffer for store in nodes_of(root, tirx.BufferStore)]
+    return sum(buffer.same_as(other) for other in loads + stores)
