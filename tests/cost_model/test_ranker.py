@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
 
 from tests import functions
 from tests.kernels import task_of
 from tests.support import operator
 from tunery.cost_model.features import FeatureExtractor
 from tunery.cost_model.ranker import Example, Ranker
+from tunery.search.rules.plain import Plain
 
 
 def examples(group, scale, count=80):
@@ -16,9 +16,7 @@ def examples(group, scale, count=80):
 
 def test_ranks_a_workload_that_it_has_not_seen():
     ranker = Ranker.train(examples(1, scale=1e-6) + examples(2, scale=10))
-    unseen = examples(3, scale=1)
-    scores = ranker.scores([example.features for example in unseen])
-    assert spearmanr(scores, [example.latency_s for example in unseen]).statistic < -0.9
+    assert ranker.rank_correlation(examples(3, scale=1)) > 0.9
 
 
 def test_learns_to_avoid_failures():
@@ -38,6 +36,17 @@ def test_survives_being_stored():
     assert Ranker.from_bytes(ranker.to_bytes()).scores(features) == ranker.scores(features)
 
 
+def test_training_on_keeps_what_the_base_knew_and_leaves_it_unchanged():
+    base = Ranker.train(examples(1, scale=1))
+    saved = base.to_bytes()
+    few = examples(2, scale=1, count=4)
+    unseen = examples(3, scale=1)
+    assert Ranker.train(few, base).rank_correlation(unseen) > 0.9
+    assert Ranker.train(few).rank_correlation(unseen) < 0.9
+    assert base.to_bytes() == saved
+    assert Ranker.train([], base) is base
+
+
 def test_needs_something_to_compare():
     assert Ranker.train([]) is None
     assert Ranker.train(examples(1, 1, count=1) + examples(2, 1, count=1)) is None
@@ -55,7 +64,7 @@ def test_needs_something_to_compare():
 def test_features_have_one_length_for_every_function(function):
     def features_of(function):
         task = task_of(function)
-        return FeatureExtractor(task.module, task.target).features(task.new_schedule(), 1.0)
+        return FeatureExtractor(task).features(function, Plain(task), {})
 
     features = features_of(function)
     assert np.isfinite(features).all()

@@ -135,6 +135,21 @@ def test_precedents_are_the_nearest_records_of_the_same_kind(store):
     assert [proposal.rule for proposal in found] == ["nearer", "near"]
 
 
+def test_training_draws_a_bounded_sample_that_reaches_every_trial(store):
+    tasks = []
+    for workload in "123":
+        lease, task = begun(store, workload)
+        for latency in range(12, 0, -1):
+            store.leases.commit(lease, winning(float(latency)))
+        tasks.append(task)
+    assert store.trials.measured_tasks("cuda") == []
+    draws = [store.trials.measured_tasks("cpu", 2) for _ in range(60)]
+    assert ({len(draw) for draw in draws}, set().union(*draws)) == ({2}, set(tasks))
+    samples = [{e.latency_s for e in store.trials.examples(tasks[0], 8)} for _ in range(60)]
+    assert all(len(sample) == 8 and {1, 2} < sample for sample in samples)
+    assert set().union(*samples) == set(range(1, 13))
+
+
 def test_a_log_holds_one_thread_count(store):
     for workload, threads in (("1", 2), ("2", 2), ("1", 8)):
         store.leases.commit(begun(store, workload, threads)[0], winning(1 / threads))

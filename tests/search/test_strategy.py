@@ -3,6 +3,7 @@
 from random import Random
 
 import numpy as np
+import pytest
 
 from tunery.cost_model.ranker import Example, Ranker
 from tunery.search.candidates import Candidate, Observation, Proposal, RuleOffer, Unschedulable
@@ -63,6 +64,33 @@ def test_guesses_come_first_and_the_last_resort_never():
     assert {seen.proposal.rule for seen in history} == {"grid"}
 
 
+def prefers_high_x(features):
+    return [float(point[0]) for point in features]
+
+
+def test_a_model_picks_among_the_guesses_and_the_rest_stay_in_the_running():
+    offers = [RuleOffer("grid", tuple({"at": [x, 0, 0]} for x in (0, 900, 5, 800)))]
+    search = Search(Grid(4), offers)
+    [first] = search.next_round([], Round(1), lambda: prefers_high_x, Random(0))
+    history = [Observation(first.candidate.proposal, "[900, 0, 0]", None)]
+    [second] = search.next_round(history, Round(1), lambda: prefers_high_x, Random(0))
+    assert [pick.score for pick in (first, second)] == [900, 800]
+
+
+def test_a_rule_that_the_model_scorns_still_gets_a_trial():
+    offers = [RuleOffer("grid", ({"at": [30, 0, 0]},)), RuleOffer("other", ({"at": [-9, 0, 0]},))]
+    history = [Observation(Proposal("grid", {"at": [x, 1, 1]}), str(x), 1.0) for x in range(30, 36)]
+
+    class OnlyGrid(Grid):
+        def vary(self, variations):
+            return super().vary([each for each in variations if each.rule == "grid"])
+
+    for seed in range(5):
+        search = Search(OnlyGrid(40), offers)
+        picks = search.next_round(history, Round(8), lambda: prefers_high_x, Random(seed))
+        assert "other" in {pick.candidate.proposal.rule for pick in picks}
+
+
 def test_nothing_is_tried_twice_even_by_a_search_made_anew():
     history = explore(Grid(4), rounds=6, guided=True, restart=True)
     assert len({seen.fingerprint for seen in history}) == len(history) > 30
@@ -91,10 +119,11 @@ def test_a_search_stops_once_it_has_converged_but_only_if_it_may():
     assert len(stopped) < len(explore(Grid(40), rounds=60, guided=False)) - 50
 
 
-def test_a_guess_that_cannot_be_scheduled_is_reported():
+@pytest.mark.parametrize("scorer", [None, prefers_high_x])
+def test_a_guess_that_cannot_be_scheduled_is_reported(scorer):
     class Broken(Grid):
         def schedule(self, proposals):
             return [Unschedulable(proposal, "no") for proposal in proposals]
 
-    picks = Search(Broken(4), OFFERS).next_round([], Round(8), lambda: None, Random(0))
+    picks = Search(Broken(4), OFFERS).next_round([], Round(8), lambda: scorer, Random(0))
     assert [pick.candidate.cause for pick in picks] == ["no", "no"]

@@ -1,7 +1,9 @@
 """An XGBoost model that orders the candidates of one workload by speed."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +14,16 @@ from tunery.workloads.tensors import Array
 FEATURE_VERSION = 2
 
 BOOSTING_ROUNDS = 40
+# An example weighs this plus its speed: the order of the slow ones matters less.
+LEAST_WEIGHT = 0.2
 PARAMETERS = {
-    "objective": "rank:pairwise",
-    "lambdarank_pair_method": "mean",
-    "lambdarank_num_pair_per_sample": 8,
-    "eta": 0.25,
+    # The label is the speed over the workload's best. A pairwise loss ranks new workloads worse,
+    # since it takes a difference within timing's noise as seriously as any other.
+    "objective": "reg:squarederror",
+    "eta": 0.08,
     "max_depth": 5,
-    "min_child_weight": 0.01,
+    "min_child_weight": 2,
+    "subsample": 0.8,
     "max_bin": 32,
     "colsample_bytree": 0.5,
     # The sets are small, and idle OpenMP threads would spin beside the next timing.
@@ -32,32 +37,44 @@ class Example:
     group: tuple[int, ...]  # latencies compare only within a group: one workload on one device
     features: Array
     latency_s: float | None  # None for a failed candidate, which ranks below all others
+    weight: float = 1.0
 
 
 class Ranker:
-    """XGBoost is imported on first use: a job's first round does not need it."""
+    """XGBoost is imported on first use: reading the store does not need it."""
 
     def __init__(self, booster: Any) -> None:
         self._booster = booster
 
     @classmethod
-    def train(cls, examples: Sequence[Example]) -> Self | None:
-        """None if no two examples can be compared."""
+    def train(
+        cls, examples: Sequence[Example], base: Self | None = None, rounds: int = BOOSTING_ROUNDS
+    ) -> Self | None:
+        """Add trees to a copy of `base`, which is the answer if no two examples compare."""
         groups: dict[tuple[int, ...], list[Example]] = {}
         for example in examples:
             groups.setdefault(example.group, []).append(example)
         usable = [group for group in groups.values() if len({e.latency_s for e in group}) > 1]
         if not usable:
-            return None
+            return base
         import xgboost
 
+        rows = [example for group in usable for example in group]
+        speeds = np.concatenate([_speeds(group) for group in usable])
         data = xgboost.DMatrix(
-            np.stack([example.features for group in usable for example in group]),
-            label=np.concatenate([_speeds(group) for group in usable]),
-            group=[len(group) for group in usable],
+            np.stack([example.features for example in rows]),
+            label=speeds,
+            weight=(speeds + LEAST_WEIGHT) * [example.weight for example in rows],
             nthread=1,
         )
-        return cls(xgboost.train(PARAMETERS, data, BOOSTING_ROUNDS))
+        return cls(xgboost.train(PARAMETERS, data, rounds, xgb_model=base and base._booster))
+
+    @classmethod
+    @functools.cache
+    def pretrained(cls, kind: str) -> Self | None:
+        """The model that ships for a device kind, made by `tunery.pretraining`."""
+        path = pretrained_path(kind)
+        return cls.from_bytes(path.read_bytes()) if path.exists() else None
 
     @classmethod
     def from_bytes(cls, saved: bytes) -> Self:
@@ -71,6 +88,17 @@ class Ranker:
     def scores(self, features: Sequence[Array]) -> list[float]:
         """Higher is faster."""
         return [float(score) for score in self._booster.inplace_predict(np.stack(features))]
+
+    def rank_correlation(self, group: Sequence[Example]) -> float:
+        """Spearman's, between the predicted and the measured speeds of one workload."""
+        from scipy.stats import spearmanr
+
+        scores = self.scores([example.features for example in group])
+        return float(spearmanr(scores, _speeds(group)).statistic)
+
+
+def pretrained_path(kind: str) -> Path:
+    return Path(__file__).with_name("pretrained") / f"{kind}-{FEATURE_VERSION}.ubj"
 
 
 def _speeds(group: Sequence[Example]) -> Array:

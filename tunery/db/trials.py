@@ -1,10 +1,11 @@
 """What the search and the cost model remember from job to job."""
 
+import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -134,25 +135,33 @@ class Trials:
         found.sort(key=lambda pair: pair[0])
         return [proposal for far, proposal in found[:count] if far <= FURTHEST_PRECEDENT]
 
-    def examples(self, kind: str, task: TaskKey, own: int, others: int) -> list[Example]:
-        """The latest trials of a task, and of the other tasks on devices of its kind."""
+    def measured_tasks(self, kind: str, count: int | None = None) -> list[TaskKey]:
+        """The tasks that have a record on devices of a kind, or `count` of them at random."""
         query = (
-            select(
-                TrialRow.workload_id, TrialRow.setup_id, TrialRow.features, TrialRow.comparable_s
-            )
-            .where(TrialRow.feature_version == FEATURE_VERSION, TrialRow.features.is_not(None))
-            .order_by(TrialRow.id.desc())
-        )
-        elsewhere = query.join(SetupRow).where(
-            SetupRow.kind == kind,
-            TrialRow.number.is_not(None),
-            (TrialRow.workload_id != task.workload_id) | (TrialRow.setup_id != task.setup_id),
+            select(RecordRow.workload_id, RecordRow.setup_id)
+            .join(SetupRow)
+            .where(SetupRow.kind == kind, RecordRow.timing == Timing.MEASURED)
+            .order_by(func.random())
         )
         with self._sessions() as session:
+            return sorted(TaskKey(*row) for row in session.execute(query.limit(count)))
+
+    def examples(self, task: TaskKey, count: int | None = None) -> list[Example]:
+        """A task's trials, in order. Of more than `count`, the fastest and the rest at random."""
+        usable = select(TrialRow.id).where(
+            *_tried_on(task),
+            TrialRow.feature_version == FEATURE_VERSION,
+            TrialRow.features.is_not(None),
+        )
+        with self._sessions() as session:
+            ids = list(session.scalars(usable.order_by(TrialRow.comparable_s.nulls_last())))
+            if count is not None and len(ids) > count:
+                fastest = count // 4
+                ids[fastest:] = random.sample(ids[fastest:], count - fastest)
+            query = select(TrialRow.features, TrialRow.comparable_s).where(TrialRow.id.in_(ids))
             return [
-                Example((workload, setup), np.frombuffer(features or b"", FEATURE_DTYPE), latency)
-                for part in (query.where(*_tried_on(task)).limit(own), elsewhere.limit(others))
-                for workload, setup, features, latency in session.execute(part)
+                Example(task, np.frombuffer(features or b"", FEATURE_DTYPE), latency)
+                for features, latency in session.execute(query.order_by(TrialRow.id))
             ]
 
     def cost_model(self, kind: str) -> bytes | None:

@@ -1,4 +1,4 @@
-"""Choosing what to measure next: the rules' guesses, evolution under the cost model, a descent."""
+"""Choosing what to measure next: the best guesses, evolution under the cost model, a descent."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -75,6 +75,13 @@ class Search:
         self._duplicates: set[str] = set()  # proposals that gave a program already known
         self._seen: set[str] = set()
         self._measured: set[str | None] = set()
+        self._guesses_adopted = False
+
+    def ranked_guesses(self, score: Scorer | None) -> list[Pick]:
+        """The untried guesses, the best predicted first, and last those that gave no schedule."""
+        picks = self._untried(self.guesses, len(self.guesses))
+        failed = [pick for pick in picks if isinstance(pick.candidate, Unschedulable)]
+        return self._rank(picks, score) + failed if score else picks
 
     def next_round(
         self,
@@ -86,11 +93,18 @@ class Search:
         """Programs that have not been tried; none once the search is exhausted or has converged."""
         self._measured = {observation.fingerprint for observation in history}
         self._seen = {observation.proposal.key for observation in history} | self._duplicates
-        if picks := self._untried(self.guesses, plan.size):
-            return picks
         if not self._offers:
             return []
-        score = scorer() or (lambda features: [random.random() for _ in features])
+        score = scorer()
+        if score is None:
+            if picks := self._untried(self.guesses, plan.size):
+                return picks
+        elif not self._guesses_adopted:
+            self._guesses_adopted = True
+            picks = self.ranked_guesses(score)
+            if not history and picks:
+                return picks[: plan.size]
+        score = score or (lambda features: [random.random() for _ in features])
         stale = min(_trials_since_gain(history), plan.trials_done)
         if plan.closing or stale >= DESCEND_AFTER:
             if picks := self._descend(history, score):
@@ -105,15 +119,18 @@ class Search:
         self._seen |= {candidate.proposal.key for candidate in self._population.values()}
         weights = self._rule_weights(history)
         ranked = self._evolve(history, plan.size, weights, score, random)
-        return _select(ranked, plan.size, weights, random)
+        untried = weights.keys() - {observation.proposal.rule for observation in history}
+        return _select(ranked, plan.size, weights, untried, random)
 
     def _untried(self, proposals: Sequence[Proposal], count: int) -> list[Pick]:
         """The first of these proposals that give new programs."""
         waiting = [proposal for proposal in proposals if proposal.key not in self._seen]
         picks: dict[str, Pick] = {}
+        known = {candidate.proposal.key: candidate for candidate in self._population.values()}
         while waiting and (wanted := count - len(picks)):
             batch, waiting = waiting[:wanted], waiting[wanted:]
-            for result in self._explorer.schedule(batch):
+            fresh = iter(self._explorer.schedule([p for p in batch if p.key not in known]))
+            for result in (known.get(proposal.key) or next(fresh) for proposal in batch):
                 identity = getattr(result, "fingerprint", result.proposal.key)
                 if identity in self._measured:
                     self._duplicates.add(result.proposal.key)
@@ -127,8 +144,13 @@ class Search:
         if not timed:
             return []
         steps = self._explorer.neighbours(min(timed, key=lambda o: o.latency_s or 0).proposal)
-        found = [pick.candidate for pick in self._untried(steps, len(steps))]
-        return by_score([each for each in found if isinstance(each, Candidate)], score)
+        return self._rank(self._untried(steps, len(steps)), score)
+
+    def _rank(self, picks: Sequence[Pick], score: Scorer) -> list[Pick]:
+        """Those that are not measured now stay in the population."""
+        candidates = [pick.candidate for pick in picks if isinstance(pick.candidate, Candidate)]
+        self._population |= {candidate.fingerprint: candidate for candidate in candidates}
+        return _by_score(candidates, score)
 
     def _rule_weights(self, history: Sequence[Observation]) -> dict[str, float]:
         """Effort goes to the rules that do well, and to those that have had little chance."""
@@ -159,7 +181,7 @@ class Search:
             odds = weights if generation < GENERATIONS else dict.fromkeys(weights, 1.0)
             size = max(count, 4) * OFFSPRING_PER_PICK
             self._adopt([_variation(parents, odds, random) for _ in range(size)])
-            ranked = by_score(list(self._population.values()), score)[:POPULATION]
+            ranked = _by_score(list(self._population.values()), score)[:POPULATION]
             leaders = [pick.candidate.proposal for pick in ranked[: ELITE // 2]]
             parents = leaders + [observation.proposal for observation in timed]
         kept = [pick.candidate for pick in ranked if isinstance(pick.candidate, Candidate)]
@@ -175,7 +197,7 @@ class Search:
                 self._population.setdefault(result.fingerprint, result)
 
 
-def by_score(candidates: Sequence[Candidate], score: Scorer) -> list[Pick]:
+def _by_score(candidates: Sequence[Candidate], score: Scorer) -> list[Pick]:
     scores = score([candidate.features for candidate in candidates]) if candidates else []
     return sorted(map(Pick, candidates, scores), key=lambda pick: -(pick.score or 0))
 
@@ -203,13 +225,16 @@ def _variation(parents: Sequence[Proposal], weights: dict[str, float], random: R
 
 
 def _select(
-    ranked: list[Pick], count: int, weights: dict[str, float], random: Random
+    ranked: list[Pick], count: int, weights: dict[str, float], untried: set[str], random: Random
 ) -> list[Pick]:
-    """Mostly the best predicted, and a few at random so that the model's mistakes come to light."""
+    """Mostly the best predicted. So that the model's mistakes come to light, the others are the
+    best of each rule that has had no trial, or else drawn at random."""
     trusted = count - int(count * EXPLORING_SHARE)
     picks, rest = ranked[:trusted], ranked[trusted:]
     while rest and len(picks) < count:
-        odds = [weights[pick.candidate.proposal.rule] ** 0.5 for pick in rest]
-        [place] = random.choices(range(len(rest)), odds)
+        rules = [pick.candidate.proposal.rule for pick in rest]
+        [drawn] = random.choices(range(len(rest)), [weights[rule] ** 0.5 for rule in rules])
+        waiting = untried - {pick.candidate.proposal.rule for pick in picks}
+        place = next((place for place, rule in enumerate(rules) if rule in waiting), drawn)
         picks.append(rest.pop(place))
     return picks

@@ -1,36 +1,50 @@
 """Keeping a task's cost model trained as results arrive."""
 
+from dataclasses import replace
+
 from tunery.cost_model.ranker import Ranker
 from tunery.db.trials import TaskKey, Trials
 from tunery.search.strategy import Scorer
 
-# Training time is bounded by using only the latest trials.
+# Each training draws this much afresh from the whole store, so its time does not grow with it.
 OWN_EXAMPLES = 600
-OTHER_EXAMPLES = 900
+OTHER_TASKS = 24
+EXAMPLES_PER_OTHER_TASK = 40
+OTHER_WEIGHT = 0.3
 # Retrain once the task's trials have grown by this factor.
 GROWTH = 1.1
 
 
 class Learner:
-    def __init__(self, trials: Trials, kind: str, task: TaskKey) -> None:
+    """What it learns is added to the pretrained model, and stored for the next job."""
+
+    def __init__(self, trials: Trials, kind: str, task: TaskKey, guided: bool) -> None:
         self._trials = trials
         self._kind = kind
         self._task = task
+        self._guided = guided
         self._ranker: Ranker | None = None
         self._trained_on = 0
 
     def scorer(self, trial_count: int) -> Scorer | None:
+        if not self._guided:
+            return None
         if trial_count > GROWTH * self._trained_on:
             self.retrain(trial_count)
-        elif self._ranker is None and (saved := self._trials.cost_model(self._kind)):
-            self._ranker = Ranker.from_bytes(saved)
+        if self._ranker is None:
+            saved = self._trials.cost_model(self._kind)
+            self._ranker = Ranker.from_bytes(saved) if saved else Ranker.pretrained(self._kind)
         return self._ranker.scores if self._ranker else None
 
     def retrain(self, trial_count: int) -> None:
-        if trial_count == self._trained_on:
+        if trial_count == self._trained_on or not self._guided:
             return
-        examples = self._trials.examples(self._kind, self._task, OWN_EXAMPLES, OTHER_EXAMPLES)
         self._trained_on = trial_count
-        if ranker := Ranker.train(examples):
+        examples = self._trials.examples(self._task, OWN_EXAMPLES)
+        for other in self._trials.measured_tasks(self._kind, OTHER_TASKS):
+            if other != self._task:
+                sample = self._trials.examples(other, EXAMPLES_PER_OTHER_TASK)
+                examples += [replace(example, weight=OTHER_WEIGHT) for example in sample]
+        if ranker := Ranker.train(examples, Ranker.pretrained(self._kind)):
             self._ranker = ranker
             self._trials.save_cost_model(self._kind, ranker.to_bytes(), len(examples))

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -12,8 +13,8 @@ from tunery.db.leases import Champion, Progress
 from tunery.db.store import Store
 from tunery.db.trials import NewTrial, StoredRecord, TaskKey
 from tunery.jobs import Job, RuleReport, Timing, TrialStatus
-from tunery.search.candidates import Candidate, Observation, Proposal
-from tunery.search.strategy import Pick, Round, Search, by_score
+from tunery.search.candidates import Candidate, Observation
+from tunery.search.strategy import Pick, Round, Search
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
 from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
@@ -50,6 +51,7 @@ class Tuning:
         store: Store,
         workshop: Workshop,
         settings: Settings,
+        guided: bool,
     ) -> None:
         assert target.cpu is not None
         self._job_id = job.id
@@ -69,7 +71,7 @@ class Tuning:
         offers = self._compiler.offers(store.trials.precedents(self.task, PRECEDENTS))
         self.rules = [RuleReport(rule=offer.rule, declined=offer.declined) for offer in offers]
         self._search = Search(self._compiler, offers)
-        self._learner = Learner(store.trials, target.kind, self.task)
+        self._learner = Learner(store.trials, target.kind, self.task, guided)
         self._seconds_per_trial: float | None = None
 
     def close(self) -> None:
@@ -193,8 +195,7 @@ class Tuning:
             finalists, leaders = referee.stored_entrants(leaders[:size], progress), leaders[size:]
         has_record = record is not None and record.trial_id not in progress.retracted
         if not finalists and not has_record:
-            picks = [Pick(c) for c in self._compiler.schedule(self._search.last_resorts)]
-            tried = self._try(picks, None, math.inf, progress)
+            tried = self._try(list(self._last_resorts()), None, math.inf, progress)
             finalists = [entrant for _, entrant in tried if referee.passes(entrant, progress)]
         latency = referee.crown(finalists, record, FINAL_RACE_SECONDS, progress)
         if latency and progress.champion:
@@ -220,25 +221,22 @@ class Tuning:
         if stored := self._trials.record(self.task, Timing.NONE):
             progress.champion = Champion(stored.trial_id, None, Timing.NONE)
             return
-        proposals = [*self._search.guesses, *self._search.last_resorts]
-        for _, guesses in itertools.groupby(proposals, key=lambda proposal: proposal.rule):
-            for pick in self._ranked(list(guesses)):
+        guesses = self._search.ranked_guesses(self._learner.scorer(0))
+        with ThreadPoolExecutor(1) as background:
+            # The reference is computed during the first build, which takes only one core.
+            referee = background.submit(lambda: self._referee) if self._runnable else None
+            for pick in itertools.chain(guesses, self._last_resorts()):
                 [(trial, binary)] = self._build([pick])
                 progress.trials.append(trial)
                 if binary is None:
                     continue
-                if not self._runnable or self._referee.passes(Entrant(trial, binary), progress):
+                if not referee or referee.result().passes(Entrant(trial, binary), progress):
                     progress.champion = Champion(trial, None, Timing.NONE)
                     return
         progress.error = _no_result(progress)
 
-    def _ranked(self, proposals: Sequence[Proposal]) -> list[Pick]:
-        results = self._compiler.schedule(proposals)
-        candidates = [result for result in results if isinstance(result, Candidate)]
-        scorer = self._learner.scorer(0)
-        if scorer is None or not candidates:
-            return [Pick(result) for result in results]
-        return by_score(candidates, scorer)
+    def _last_resorts(self) -> Iterator[Pick]:
+        yield from map(Pick, self._compiler.schedule(self._search.last_resorts))
 
 
 def _no_result(progress: Progress) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from sqlalchemy.exc import OperationalError
 
+from tunery.cost_model.ranker import Ranker
 from tunery.db.leases import JOBS_TAKING_TURNS, Lease, LeaseLostError, Progress
 from tunery.db.store import Store
 from tunery.errors import TuneryError, summary_of
@@ -33,7 +34,12 @@ class NoMeasurerError(Exception):
 class Worker:
     """Run `serve` or `run_job` on one thread; `stop` and `wake` may be called from any."""
 
-    def __init__(self, store: Store, workshop: Workshop, settings: Settings) -> None:
+    def __init__(
+        self, store: Store, workshop: Workshop, settings: Settings, guided: bool = True
+    ) -> None:
+        """Unless `guided`, the search has no cost model: it is the baseline, and trains one."""
+        Ranker.pretrained("cpu")  # XGBoost loads here while TVM does on another core
+        self._guided = guided
         self.token = uuid.uuid4().hex
         self._store = store
         self._settings = settings
@@ -167,7 +173,14 @@ class Worker:
             if len(self._tunings) >= JOBS_TAKING_TURNS:
                 self._tunings.pop(next(iter(self._tunings))).close()
             self._tunings[job.id] = Tuning(
-                job, workload, function, target, self._store, self._workshop, self._settings
+                job,
+                workload,
+                function,
+                target,
+                self._store,
+                self._workshop,
+                self._settings,
+                self._guided,
             )
         return self._tunings[job.id]
 
