@@ -1,9 +1,11 @@
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from benchmarks.report import LIBRARY, PEER, TUNERY, Result, plot, table
+from benchmarks.report import LIBRARY, PEER, TUNERY, UNTUNED, Result, plot, table
+from benchmarks.service import Service
 from benchmarks.suite import CASES, GROUPS, Case
 from benchmarks.timing import time_in_turns
 from benchmarks.tuners import run_peer, run_tunery
@@ -27,13 +29,16 @@ def main(
 ) -> None:
     """Tune each case from an empty store, and time the kernel beside its rivals."""
     results = []
-    for case in _cases(names or ["quick"]):
-        tuned = {TUNERY: run_tunery(case, seconds, seed, folder / "tunery" / case.name)}
-        if peer:
-            tuned[PEER] = run_peer(case, tuned[TUNERY].target, folder / "peer" / case.name)
-        logs = {LIBRARY: None} | {name: run.log for name, run in tuned.items()}
-        results.append(Result(case, tuned, time_in_turns(case, logs)))
-        typer.echo(table(results).splitlines()[-2], err=True)
+    cases = _cases(names or ["quick"])
+    with contextlib.closing(Service(folder / "service")) as service:
+        for case in cases:
+            tuned = {TUNERY: run_tunery(case, seconds, seed, folder / "tunery" / case.name)}
+            if peer:
+                tuned[PEER] = run_peer(case, tuned[TUNERY].target, folder / "peer" / case.name)
+            untuned_log, wait_s = service.answer_without_trials(case)
+            logs = {LIBRARY: None, UNTUNED: untuned_log} | {n: run.log for n, run in tuned.items()}
+            results.append(Result(case, tuned, time_in_turns(case, logs), wait_s))
+            typer.echo(table(results).splitlines()[-2], err=True)
     (folder / "results.md").write_text(table(results))
     plot(results, folder / "speed-over-time.png")
     typer.echo(f"\n{table(results)}\nThe table and a plot are in {folder}.")

@@ -11,10 +11,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from benchmarks.libraries import library_kernel
-from benchmarks.suite import CASES
+from benchmarks.suite import CASES, Case
 from tunery.workers.inputs import INPUT_STYLES, draw
 from tunery.workers.timing import pin_threads
-from tunery.workloads.operator import Operator
 from tunery.workloads.tensors import Array
 
 WARM_UP_SECONDS = 0.1
@@ -30,15 +29,20 @@ def aligned(array: Array) -> Array:
     return copy
 
 
-def logged_kernel(operator: Operator, log: str, arrays: Sequence[Array]) -> Callable[[], object]:
+def logged_kernel(case: Case, log: str, arrays: Sequence[Array]) -> Callable[[], object]:
     import tvm
     from tvm.s_tir import meta_schedule as ms
 
+    from tunery import prepack
+
     database = ms.database.JSONDatabase(work_dir=log)
     target = database.get_all_tuning_records()[0].target
-    schedule = ms.tir_integration.compile_tir(database, operator.prim_func(), target)
-    kernel = tvm.compile(schedule.mod, target).jit()["main"]
-    tensors = [tvm.runtime.from_dlpack(array) for array in arrays]
+    schedule = ms.tir_integration.compile_tir(database, case.function(), target)
+    if case.constants:
+        kernel = prepack.build(schedule.mod, target, {i: arrays[i] for i in case.constants})
+    else:
+        kernel = tvm.compile(schedule.mod, target).jit()["main"]
+    tensors = [tvm.runtime.from_dlpack(a) for i, a in enumerate(arrays) if i not in case.constants]
     return lambda: kernel(*tensors)
 
 
@@ -58,7 +62,7 @@ def main(case: str, threads: str, log: str | None = None) -> None:
     inputs = [aligned(draw(random, spec, INPUT_STYLES[0])) for spec in operator.inputs()]
     out = aligned(np.full(operator.output_shape(), np.nan, operator.dtype))
     if log:
-        kernel = logged_kernel(operator, log, [*inputs, out])
+        kernel = logged_kernel(CASES[case], log, [*inputs, out])
     else:
         kernel = library_kernel(operator, inputs, out, int(threads))
     kernel()

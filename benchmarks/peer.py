@@ -32,7 +32,7 @@ class Curve(ms.measure_callback.PyMeasureCallback):  # type: ignore[misc]
 def main(case: str, target: str, trials: str, folder: str) -> None:
     blank_intrinsics()
     ms.tune_tir(
-        CASES[case].operator.prim_func(),
+        CASES[case].function(),
         tvm.target.Target(json.loads(target)),
         folder,
         max_trials_global=int(trials),

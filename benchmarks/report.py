@@ -1,5 +1,6 @@
 """The table and the plot."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from benchmarks.libraries import library_name
 from benchmarks.suite import Case
 from benchmarks.tuners import Tuned
 
-TUNERY, PEER, LIBRARY = "Tunery", "MetaSchedule", "library"
+TUNERY, PEER, LIBRARY, UNTUNED = "Tunery", "MetaSchedule", "library", "no trials"
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Result:
     case: Case
     tuned: dict[str, Tuned]
     times: dict[str, list[float]]
+    untuned_wait_s: float
 
     def ratios(self, contender: str, baseline: str) -> list[float]:
         """Speed over the baseline's, round by round."""
@@ -40,12 +42,15 @@ def _spread(result: Result, baseline: str) -> str:
 def _cells(result: Result) -> dict[str, str]:
     operator, ours = result.case.operator, result.tuned[TUNERY]
     cells = {
-        "Case": result.case.name,
+        "Case": result.case.name + (" (packed ahead)" if result.case.constants else ""),
         "GFLOP/s": f"{operator.flops() / statistics.median(result.times[TUNERY]) / 1e9:.0f}",
         "Library": library_name(operator),
         "Speed over library": _spread(result, LIBRARY),
         "First record": f"{ours.curve[0][0]:.1f} s",
         "Trials": str(ours.trials),
+        "Memory": f"{ours.peak_bytes / 2**30:.2f} GiB",
+        "No trials: speed": f"{result.ratio(UNTUNED, TUNERY):.2f}",
+        "No trials: wait": f"{result.untuned_wait_s:.1f} s",
     }
     if peer := result.tuned.get(PEER):
         matched = result.seconds_to_match_peer()
@@ -58,9 +63,14 @@ def _cells(result: Result) -> dict[str, str]:
 def table(results: Sequence[Result]) -> str:
     rows = [_cells(result) for result in results]
     means = {"Case": "geometric mean"}
-    for rival in results[0].times.keys() - {TUNERY}:
+    for rival in results[0].times.keys() - {TUNERY, UNTUNED}:
         mean = statistics.geometric_mean(result.ratio(TUNERY, rival) for result in results)
         means[f"Speed over {rival}"] = f"{mean:.2f}"
+    untuned = statistics.geometric_mean(result.ratio(UNTUNED, TUNERY) for result in results)
+    means["No trials: speed"] = f"{untuned:.2f}"
+    if PEER in results[0].tuned:
+        shares = [(r.seconds_to_match_peer() or math.inf) / r.tuned[PEER].wall_s for r in results]
+        means["Within 5% of it after"] = f"{statistics.median(shares):.1%} of its time (median)"
     columns = list(rows[0])
     lines = [columns, ["---"] * len(columns)]
     lines += [[row.get(column, "") for column in columns] for row in [*rows, means]]

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from sqlalchemy import select
 
 from benchmarks.suite import Case
@@ -21,6 +22,7 @@ from tunery.settings import Settings, usable_cores
 
 THREADS = usable_cores()
 PEER_TRIALS = 256
+MEMORY_INTERVAL = 1
 
 # These two make OpenBLAS use an older, slower kernel.
 ENVIRONMENT = {
@@ -37,6 +39,7 @@ class Tuned:
     trials: int
     target: dict[str, Any]
     curve: list[tuple[float, float]]  # wall time, and the best so far over the final best's speed
+    peak_bytes: int = 0
 
 
 def _curve(points: list[tuple[float, float]], start: float) -> list[tuple[float, float]]:
@@ -47,6 +50,35 @@ def _curve(points: list[tuple[float, float]], start: float) -> list[tuple[float,
     ]
 
 
+def tune(home: Path, *arguments: object) -> tuple[dict[str, Any], dict[float, int]]:
+    """Run `tunery tune`. Returns the job, and by the clock the memory of all its processes."""
+    memory = {}
+    with psutil.Popen(
+        [sys.executable, "-m", "tunery", "tune", *map(str, arguments), "--json"],
+        env=ENVIRONMENT | {"TUNERY_HOME": str(home)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        while True:
+            try:
+                output, errors = process.communicate(timeout=MEMORY_INTERVAL)
+                break
+            except subprocess.TimeoutExpired:
+                memory[time.time()] = _memory_of(process)
+    if process.returncode:
+        raise SystemExit(errors.decode())
+    return json.loads(output), memory
+
+
+def _memory_of(process: psutil.Process) -> int:
+    """Proportional set sizes, which count a page that forked processes share once."""
+    total = 0
+    for each in [process, *process.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += each.memory_full_info().pss
+    return total
+
+
 def run_tunery(case: Case, seconds: float, seed: int, folder: Path) -> Tuned:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -55,25 +87,18 @@ def run_tunery(case: Case, seconds: float, seed: int, folder: Path) -> Tuned:
         import tvm
 
         workload = str(folder / "function.json")
-        Path(workload).write_text(tvm.ir.save_json(case.operator.prim_func()))
-    options = ["--seconds", seconds, "--seed", seed, "--out", folder / "log", "--json"]
+        Path(workload).write_text(tvm.ir.save_json(case.function()))
+    options = ["--seconds", seconds, "--seed", seed, "--out", folder / "log"]
     start = time.time()
-    result = subprocess.run(
-        [sys.executable, "-m", "tunery", "tune", workload, *map(str, options)],
-        env=ENVIRONMENT | {"TUNERY_HOME": str(folder)},
-        capture_output=True,
-        text=True,
-    )
+    job, memory = tune(folder, workload, *options)
     wall_s = time.time() - start
-    if result.returncode:
-        raise SystemExit(result.stderr)
-    job = json.loads(result.stdout)
     store = Store(Settings(home=folder, database_url=None))
     with contextlib.closing(store), store.engine.connect() as connection:
         query = select(TrialRow.created_at, TrialRow.comparable_s).order_by(TrialRow.id)
         points = [(at.timestamp(), latency) for at, latency in connection.execute(query) if latency]
     target = job["device"]["target"]
-    return Tuned(str(folder / "log"), wall_s, job["trials_done"], target, _curve(points, start))
+    curve, peak = _curve(points, start), max(memory.values())
+    return Tuned(str(folder / "log"), wall_s, job["trials_done"], target, curve, peak)
 
 
 def run_peer(case: Case, target: dict[str, Any], folder: Path) -> Tuned:
