@@ -1,5 +1,8 @@
 """Whole jobs in which some of the kernels that come out of the build are replaced by bad ones."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 
 from tests.support import request, run_job
@@ -60,6 +63,24 @@ def test_a_kernel_that_is_right_only_once_never_wins(store, settings, tmp_path):
     job = run_job(store, settings, request(trials=4), planting({1: once}.get))
     assert store.jobs.trials(job.id, limit=100)[1].status == "wrong"
     assert (job.state, job.trials_failed) == ("succeeded", 1)
+
+
+def test_a_trial_timed_beside_a_stalled_pacer_is_put_right_by_its_race(store, settings):
+    def stalling(settings):
+        workshop, calls = Workshop(settings), itertools.count(1)
+        measure = workshop.measurer.measure
+
+        def measure_and_stall(*arguments):
+            verdict = measure(*arguments)
+            return replace(verdict, pacer_s=1e6) if next(calls) == 3 else verdict
+
+        workshop.measurer.measure = measure_and_stall
+        return workshop
+
+    run_job(store, settings, request(trials=3), stalling)
+    [task] = store.trials.measured_tasks("cpu")
+    first, _, stalled = (seen.latency_s for seen in store.trials.history(task).values())
+    assert stalled > first / 1e6  # uncorrected, it is a trillionth
 
 
 def test_the_last_resort_answers_when_nothing_else_builds(store, settings):

@@ -87,9 +87,17 @@ class Referee:
         record: StoredRecord | None,
         seconds: float,
         progress: Progress,
+        pace_s: float | None = None,
     ) -> float | None:
-        """Race checked entrants for the record. Returns the winner's time in this race."""
+        """Race checked entrants for the record. Returns the winner's time in this race.
+
+        With `pace_s`, the first entrant's `comparable_s`, the race also corrects those of the new
+        trials: one that was timed while its pacer stalled would mislead the search for good.
+        """
         times = dict(self._race(entrants, seconds, progress))
+        for place, time in times.items():
+            if pace_s and 0 in times and isinstance(trial := entrants[place].trial, NewTrial):
+                trial.comparable_s = pace_s * time / times[0]
         holder = record.trial_id if record and record.trial_id not in progress.retracted else None
         raced = {entrants[place].trial for place in times if isinstance(entrants[place].trial, int)}
         if not times or (holder is not None and holder not in raced):

@@ -147,7 +147,7 @@ class Tuning:
             if referee.passes(entrant, progress):
                 challengers.append(entrant)
         if challengers:
-            referee.crown([*holder, *challengers], record, RACE_SECONDS, progress)
+            referee.crown([*holder, *challengers], record, RACE_SECONDS, progress, to_beat)
         if progress.trials:
             self._seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
 
