@@ -1,15 +1,19 @@
 """Each workaround does its job. The RPC listener's is in workers/test_measurer.py, and the
 generic space's in search/test_rules.py."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tvm
+from tvm import te
 
 from tests import functions
+from tests.functions import traced
 from tests.kernels import HOST, assert_matches_numpy, task_of
 from tests.support import operator
 from tunery import tvm_compat
@@ -65,3 +69,12 @@ def test_a_tensor_shares_its_memory():
     tensor = tvm_compat.tensor_over(np.from_dlpack(memory), (2, 2), "bfloat16")
     tensor.copyfrom(np.ones((2, 2), "bfloat16"))
     assert list(memory.numpy().view("bfloat16")) == [1] * 4
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_which_dtypes_tvm_can_fill_with_vectors(dtype):
+    schedule = tvm.s_tir.Schedule(traced(lambda: te.compute((8,), lambda i: te.const(1, dtype))))
+    schedule.vectorize(schedule.get_loops("compute")[0])
+    works = tvm_compat.can_fill_with_vectors(dtype)
+    with contextlib.nullcontext() if works else pytest.raises(TypeError, match="dtype mismatch"):
+        tvm_compat.build_library(schedule.mod, HOST)

@@ -92,6 +92,11 @@ def rfactor(schedule: Any, loop: Any, axis: int) -> Any:
     return schedule.rfactor(loop, factor_axis=axis)
 
 
+def can_fill_with_vectors(dtype: str) -> bool:
+    """TVM fails to lower a vector store of a bfloat16 constant, such as a sum's first value."""
+    return dtype != "bfloat16"
+
+
 def build_library(module: Any, target: Any) -> Any:
     """Build a module and export each function by its name there, whatever it was called."""
     functions = {

@@ -39,7 +39,7 @@ def test_survives_being_stored():
 def test_training_on_keeps_what_the_base_knew_and_leaves_it_unchanged():
     base = Ranker.train(examples(1, scale=1))
     saved = base.to_bytes()
-    few = examples(2, scale=1, count=4)
+    few = examples(2, scale=1, count=10)
     unseen = examples(3, scale=1)
     assert Ranker.train(few, base).rank_correlation(unseen) > 0.9
     assert Ranker.train(few).rank_correlation(unseen) < 0.9

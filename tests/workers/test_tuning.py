@@ -139,7 +139,7 @@ def cheapest_te_workloads():
             yield pytest.param(min(functions, key=lambda f: estimate_tir_flops(f.body)), id=name)
 
 
-@pytest.mark.parametrize("function", cheapest_te_workloads())
+@pytest.mark.parametrize("function", list(cheapest_te_workloads()))
 def test_tvms_own_workloads_end_with_a_verified_record(server, function):
     job = server.tune(tir_workload(function), trials=2)
     assert (job["state"], job["trials_failed"]) == ("succeeded", 0), server.trials(job["id"])

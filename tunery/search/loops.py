@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tunery.search.analysis import LoopRV, Schedule, Stage, loops_by_axis
 from tunery.search.hardware import Cpu
-from tunery.tvm_compat import rfactor
+from tunery.tvm_compat import can_fill_with_vectors, rfactor
 
 # Waking the thread pool costs about as much as this many scalar steps.
 PARALLEL_THRESHOLD = 1 << 14
@@ -125,8 +125,9 @@ class Nest:
         sweeps = list(self.reduced.values())
         extent = self._extent(row)
         lanes = math.gcd(extent, self.lanes)
-        explicit = self.style.explicit_vectors and 2 * lanes >= self.lanes
-        piece = self._ragged_vector(extent)
+        wanted = self.style.explicit_vectors and can_fill_with_vectors(self.stage.output.dtype)
+        explicit = wanted and 2 * lanes >= self.lanes
+        piece = self._ragged_vector(extent) if wanted and self.stage.reads_along_output else None
         if (piece or not explicit) and self.stage.volume(self.stage.reduced) <= LONG_SUM:
             # With no piece, LLVM vectorises the row, and shuffles a stride that TVM would gather.
             row, *vectors = schedule.split(row, [None, piece]) if piece else [row]
@@ -150,8 +151,6 @@ class Nest:
 
     def _ragged_vector(self, extent: int) -> int | None:
         """A length for a row that whole vectors do not fill. LLVM cuts it with no scalar tail."""
-        if not (self.style.explicit_vectors and self.stage.reads_along_output):
-            return None
         piece = largest_divisor(extent, 2 * self.lanes * self.style.vectors)
         return piece if extent % self.lanes and 2 * piece > self.lanes else None
 

@@ -56,7 +56,8 @@ class FusedRows(KnobRule):
         return [*super().traits(knobs), slice_bytes / self.task.cpu.l1_bytes]
 
     def guesses(self) -> list[Knobs]:
-        """The largest slices that fit L1 and L2, each with either kind of vector."""
+        """The largest slices that fit L1 and L2, each with either kind of vector, and the
+        least of everything: a short row spends long on adding up several vectors' lanes."""
         cpu = self.task.cpu
         depths = [
             next((d for d, size in self._slices.items() if size <= limit), max(self._slices))
@@ -67,7 +68,7 @@ class FusedRows(KnobRule):
             | {"depth": depth, "height": height, "vectors": 4, "explicit_vectors": explicit}
             for depth, height in zip(depths, (4, 1), strict=True)
             for explicit in (True, False)
-        ]
+        ] + [self.safe_knobs() | {"depth": depths[0]}]
 
     def apply(self, knobs: Knobs) -> Schedule:
         schedule, stages = self._prepared(knobs["vectors"])
