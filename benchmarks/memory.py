@@ -17,7 +17,7 @@ PARTS = 8
 
 
 def main(
-    case: str = "conv-1x1", trials: int = 2000, folder: Path = Path("build/bench/memory")
+    case: str = "batched", trials: int = 2000, folder: Path = Path("build/bench/memory")
 ) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     _, memory = tune(folder, CASES[case].words, "--trials", trials)

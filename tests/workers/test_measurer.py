@@ -5,6 +5,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from tvm import te, topi
 
@@ -79,6 +80,19 @@ def test_packing_ahead_is_checked_with_its_kernel(workshop, add_cases, tmp_path,
     binary = compile_kernel(tmp_path, body, pack, {1: TensorSpec("y", (100,), "float32")})
     verdict = workshop.measurer.measure(add_cases, 60, binary, None)
     assert verdict.ok if cause is None else cause in verdict.cause
+
+
+def test_a_session_is_replaced_before_it_grows(add_cases, tmp_path, monkeypatch):
+    monkeypatch.setattr(rpc_client, "CALLS_PER_SESSION", 2)
+    with contextlib.closing(WarmParent(1, threading.Event())) as parent:
+        server = Child(parent)
+        port = server.call("tunery.workers.measurers.cpu:start", "key", 1, timeout=60)
+        listener = psutil.Process(server.call("os:getpid", timeout=60))
+        binary, sessions = compile_kernel(tmp_path, ADD), set()
+        for _ in range(3):
+            assert rpc_client.check(Address("127.0.0.1", port, "key"), add_cases, 60, binary).ok
+            sessions |= {session.pid for session in listener.children()}
+    assert len(sessions) == 3
 
 
 def test_cases_are_uploaded_to_a_measurer_that_cannot_read_them(

@@ -12,9 +12,12 @@ from tunery.workers.messages import Address, DeviceInfo, Verdict
 from tunery.workers.processes import describe_exit
 
 CHUNK_BYTES = 1 << 20
+# A session keeps about 100 KiB from every kernel that it has loaded.
+CALLS_PER_SESSION = 200
 
-# A new session costs more than a kernel's timing, so it is kept for as long as it is healthy.
+# A new session costs more than a kernel's timing, so a healthy one is used again.
 _sessions: dict[Address, Any] = {}
+_calls: dict[Address, int] = {}
 
 
 def describe(address: Address) -> DeviceInfo:
@@ -64,8 +67,10 @@ def _send_cases(address: Address, cases: Path) -> None:
 
 
 def _call(address: Address, function: str, *arguments: object) -> Any:
-    if address not in _sessions:
-        _sessions[address] = tvm.rpc.connect(*address)
+    if address not in _sessions or _calls[address] >= CALLS_PER_SESSION:
+        _sessions.pop(address, None)  # closes it: the server takes one at a time
+        _sessions[address], _calls[address] = tvm.rpc.connect(*address), 0
+    _calls[address] += 1
     try:
         return _sessions[address].get_function(f"tunery.{function}")(*arguments)
     except Exception as error:
