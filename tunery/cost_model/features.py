@@ -45,7 +45,7 @@ class FeatureExtractor:
         self._extractor = ms.feature_extractor.PerStoreFeature()
         self._threads = task.cpu.threads
         function = task.module["main"]
-        self._steps = max(count for _, count in executions(function))
+        self._steps = max((count for _, count in executions(function)), default=1.0)
         nbytes = sum(spec_of(argument).nbytes for argument in function.params)
         self._workload = [
             self._steps,
