@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from tunery.search.analysis import LoopRV, Schedule, Stage, loops_by_axis
+from tunery.search.analysis import LoopRV, Schedule, Stage, loops_by_axis, stages_of
 from tunery.search.hardware import Cpu
 from tunery.tvm_compat import can_fill_with_vectors, rfactor
 
@@ -51,7 +51,13 @@ def largest_divisor(extent: int, limit: int) -> int:
     return next(size for size in range(min(extent, limit), 0, -1) if extent % size == 0)
 
 
-def schedule_stage(schedule: Schedule, stage: Stage, cpu: Cpu, style: LoopStyle) -> None:
+def schedule_stages(schedule: Schedule, cpu: Cpu, style: LoopStyle) -> None:
+    """Every stage that is still as it was written."""
+    for stage in stages_of(schedule):
+        _schedule_stage(schedule, stage, cpu, style)
+
+
+def _schedule_stage(schedule: Schedule, stage: Stage, cpu: Cpu, style: LoopStyle) -> None:
     threads = cpu.threads if stage.volume() >= style.parallel_threshold else 1
     nest = Nest(schedule, stage, loops_by_axis(schedule, stage), cpu, style, threads)
     sweep = stage.contiguous_sweep

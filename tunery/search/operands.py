@@ -48,10 +48,9 @@ def is_constant(schedule: Schedule, stage: Stage, operand: Access) -> bool:
     if not sources or not all(source.same_as(sources[0]) for source in sources):
         return False
     declared = [int(position) for position in function.attrs.get("layout_free_buffers", [])]
-    everywhere, here = (
-        _touches(part, sources[0]) for part in (function.body, (feeder or stage).store)
-    )
-    return position_of(sources[0], function.params) in declared and everywhere == here
+    if position_of(sources[0], function.params) not in declared:
+        return False
+    return _touches(function.body, sources[0]) == _touches((feeder or stage).store, sources[0])
 
 
 def _touches(root: Any, buffer: Any) -> int:

@@ -37,7 +37,7 @@ class Worker:
     def __init__(
         self, store: Store, workshop: Workshop, settings: Settings, guided: bool = True
     ) -> None:
-        """Unless `guided`, the search has no cost model: it is the baseline, and trains one."""
+        """Unless `guided`, the search has no cost model, as when gathering trials for one."""
         Ranker.pretrained("cpu")  # XGBoost loads here while TVM does on another core
         self._guided = guided
         self.token = uuid.uuid4().hex

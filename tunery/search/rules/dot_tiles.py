@@ -4,7 +4,7 @@ from tunery.search.analysis import Schedule, loops_by_axis, stages_of
 from tunery.search.candidates import Knobs
 from tunery.search.contraction import Contraction, orientations
 from tunery.search.fusion import inline_pointwise
-from tunery.search.loops import LoopStyle, peel, schedule_stage, spread
+from tunery.search.loops import LoopStyle, peel, schedule_stages, spread
 from tunery.search.rules.base import DeclinedError, KnobRule, Task
 from tunery.search.tiling_cost import FMA_LATENCY, FMA_PER_CYCLE, LOADS_PER_CYCLE
 from tunery.tvm_compat import rfactor
@@ -80,8 +80,7 @@ class DotTiles(KnobRule):
     def apply(self, knobs: Knobs) -> Schedule:
         schedule = self.task.new_schedule()
         self._tile(schedule, self._find(schedule), knobs)
-        for stage in stages_of(schedule):
-            schedule_stage(schedule, stage, self.task.cpu, LoopStyle())
+        schedule_stages(schedule, self.task.cpu, LoopStyle())
         return schedule
 
     def _tile(self, schedule: Schedule, contraction: Contraction, knobs: Knobs) -> None:

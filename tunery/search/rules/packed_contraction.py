@@ -5,8 +5,7 @@ from tunery.search.analysis import Schedule, stages_of
 from tunery.search.candidates import Knobs
 from tunery.search.contraction import Contraction, expose_groups, orientations
 from tunery.search.fusion import inline_pointwise
-from tunery.search.hardware import Cpu
-from tunery.search.loops import LoopStyle, schedule_stage
+from tunery.search.loops import LoopStyle, schedule_stages
 from tunery.search.rules.base import DeclinedError, KnobRule, Task
 from tunery.search.tiler import Tiler
 from tunery.search.tiling import Geometry, Tiling
@@ -122,7 +121,7 @@ class PackedContraction(KnobRule):
         for which, readings in enumerate(contractions):
             chosen, tiling = settings[which]
             Tiler(schedule, readings[chosen["orientation"]], tiling).run()
-        _finish_other_stages(schedule, self.task.cpu)
+        schedule_stages(schedule, self.task.cpu, LoopStyle())
         return schedule
 
     @cached_property
@@ -146,8 +145,3 @@ def _contractions_in(schedule: Schedule) -> list[list[Contraction]]:
     inline_pointwise(schedule)
     stages = [expose_groups(schedule, stage) for stage in stages_of(schedule) if stage.reduced]
     return [readings for stage in stages if (readings := orientations(stage))]
-
-
-def _finish_other_stages(schedule: Schedule, cpu: Cpu) -> None:
-    for stage in stages_of(schedule):
-        schedule_stage(schedule, stage, cpu, LoopStyle())

@@ -1,7 +1,7 @@
 from tunery.search.analysis import Schedule, stages_of
 from tunery.search.candidates import Knobs
 from tunery.search.fusion import inline_pointwise
-from tunery.search.loops import PARALLEL_THRESHOLD, LoopStyle, schedule_stage
+from tunery.search.loops import PARALLEL_THRESHOLD, LoopStyle, schedule_stages
 from tunery.search.rules.base import DeclinedError, KnobRule, Task
 
 
@@ -28,6 +28,5 @@ class VectorLoops(KnobRule):
     def apply(self, knobs: Knobs) -> Schedule:
         schedule = self.task.new_schedule()
         inline_pointwise(schedule)
-        for stage in stages_of(schedule):
-            schedule_stage(schedule, stage, self.task.cpu, LoopStyle(**knobs))
+        schedule_stages(schedule, self.task.cpu, LoopStyle(**knobs))
         return schedule
