@@ -41,6 +41,6 @@ def assert_matches_numpy(operator, module, low=-1):
 
 def assert_close(operator, actual, inputs):
     expected = operator.exact_reference(*inputs)
-    tolerance = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-11, "int8": 0}[operator.dtype]
+    tolerance = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-11}.get(operator.dtype, 0)
     margin = tolerance * max(1, abs(expected).max() / 10)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=margin)

@@ -6,7 +6,8 @@ from pydantic import ValidationError
 
 from tests.kernels import assert_matches_numpy, inputs_for, run
 from tests.support import operator, request
-from tunery.errors import InvalidError, problems_of
+from tunery.errors import InvalidError
+from tunery.problems import problems_of
 from tunery.tvm_compat import as_looked_up
 from tunery.workloads.catalog import OPERATORS, parse_workload
 from tunery.workloads.pointwise import FUNCTIONS

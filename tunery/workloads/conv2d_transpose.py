@@ -52,7 +52,7 @@ class Conv2dTranspose(WithEpilogue, OnImage):
     def _filter(self, i: Any, o: Any, tap: Any) -> tuple[Any, ...]:
         return (i, o, *tap) if self.channel_axis == 1 else (*tap, i, o)
 
-    def inputs(self) -> list[TensorSpec]:
+    def plain_inputs(self) -> list[TensorSpec]:
         weight = TensorSpec("weight", self._filter(self.c, self.k, self.kernel), self.dtype)
         return [self.data_input(), weight, *self.bias_inputs(self.k)]
 
@@ -81,7 +81,7 @@ class Conv2dTranspose(WithEpilogue, OnImage):
             y, x = (ty - 1 - dy) * sy + py, (tx - 1 - dx) * sx + px
             inside = te.all(y < self.kernel[0], x < self.kernel[1])
             value = inputs[1][self._filter(i, o, (y, x))]
-            return te.if_then_else(inside, value, te.const(0, self.dtype))
+            return te.if_then_else(inside, value, te.const(0, inputs[1].dtype))
 
         weights = te.compute((self.c, ty, tx, sy, sx, self.k), weight, name="phase_weight")
         rc, ry, rx = (te.reduce_axis((0, size), "r") for size in (self.c, ty, tx))

@@ -29,15 +29,22 @@ class Convolution(WithEpilogue, Windowed):
         return self
 
     def _filter(self, o: T, i: T, tap: Sequence[T]) -> tuple[T, ...]:
+        if self.batch_axis:
+            return (*tap, o, i)
         return (o, i, *tap) if self.channel_axis == 1 else (*tap, i, o)
 
-    def inputs(self) -> list[TensorSpec]:
+    def plain_inputs(self) -> list[TensorSpec]:
         weights = self._filter(self.k, self.c // self.groups, self.kernel)
         return [
             self.data_input(),
             TensorSpec("weight", weights, self.dtype),
             *self.bias_inputs(self.k),
         ]
+
+    @property
+    def suits_int4_cores(self) -> bool:
+        pixels = self.n * math.prod(self.output_size)
+        return self.layout == "HWNC" and self.groups == 1 and min(pixels, self.k) >= 8
 
     def output_shape(self) -> tuple[int, ...]:
         return self.image(self.n, self.k, self.output_size)
@@ -65,7 +72,8 @@ class Convolution(WithEpilogue, Windowed):
 
     def reference(self, *inputs: Array) -> Array:
         data, weight = inputs[:2]
-        by_tap = np.moveaxis(weight, (0, 1), (-2, -1)) if self.channel_axis == 1 else weight.mT
+        axes = self._filter("o", "i", "t" * len(self.kernel))
+        by_tap = np.moveaxis(weight, (axes.index("o"), axes.index("i")), (-2, -1))
         depth = self.c // self.groups
         shape = self.n, self.groups, self.k // self.groups, math.prod(self.output_size)
         total = np.zeros(shape, data.dtype)
@@ -73,7 +81,7 @@ class Convolution(WithEpilogue, Windowed):
             weights = by_tap[tap].reshape(self.groups, -1, depth).copy()
             total += weights @ pixels.reshape(self.n, self.groups, depth, -1)
         image = self.reference_epilogue(total.reshape(-1, self.k, *self.output_size), inputs[2:], 1)
-        return np.moveaxis(image, 1, self.channel_axis)
+        return np.moveaxis(image, (0, 1), (self.batch_axis, self.channel_axis))
 
 
 class Conv1d(Convolution):
@@ -95,7 +103,7 @@ class Conv1d(Convolution):
 
 
 class Conv2d(Convolution):
-    """2-D convolution. Weights are OIHW for layout NCHW, and HWIO for NHWC."""
+    """2-D convolution. Weights are OIHW for layout NCHW, HWIO for NHWC, and HWOI for HWNC."""
 
     model_config = with_example(op="conv2d", c=64, h=56, w=56, k=64, kernel=3, padding=1)
 
@@ -106,7 +114,7 @@ class Conv2d(Convolution):
     stride: fields.Pair = (1, 1)
     dilation: fields.Pair = (1, 1)
     padding: fields.Margins2d = Field((0,) * 4, description=PADDING_2D)
-    layout: fields.Layout2d = "NCHW"
+    layout: Annotated[Literal["NCHW", "NHWC", "HWNC"], Uppercase] = "NCHW"
 
     @property
     def size(self) -> tuple[int, ...]:

@@ -1,25 +1,12 @@
 """What must be known of a TIR function to give it inputs and to judge its outputs."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
 from tunery.tvm_compat import nodes_of
-from tunery.workloads.tensors import TensorSpec, epsilon
-
-
-@dataclass(frozen=True)
-class Accumulation:
-    terms: float
-    epsilon: float
-
-    @property
-    def rounding(self) -> float:
-        """The relative error to expect from summing in another order."""
-        return self.epsilon * math.sqrt(self.terms)
+from tunery.workloads.tensors import Accumulation, TensorSpec, epsilon
 
 
 def spec_of(buffer: Any) -> TensorSpec:

@@ -30,9 +30,9 @@ ALLOWED_CALLS = frozenset(
 )
 
 
-def load(workload: Workload, max_tensor_bytes: int) -> Function:
+def load(workload: Workload, max_tensor_bytes: int, on_gpu: bool = False) -> Function:
     if isinstance(workload, Operator):
-        module = as_looked_up(workload.prim_func())
+        module = as_looked_up(workload.prim_func(on_gpu))
     else:
         module = _read(workload.module)
         _check_contents(module)
@@ -88,6 +88,13 @@ def _check_contents(module: Any) -> None:
             raise InvalidError(f"imports code with {brief(key)}, which is not allowed", FIELD)
     if overrun := next(overruns(function), None):
         raise InvalidError(f"an access is out of bounds: {overrun}", FIELD)
+    for store in nodes_of(function.body, tirx.BufferStore):
+        is_argument = any(store.buffer.same_as(parameter) for parameter in function.params)
+        casts = nodes_of(store.value, tirx.Cast)
+        if (is_argument and store.buffer.dtype == "int4") or any(
+            c.ty.dtype == "int4" for c in casts
+        ):
+            raise InvalidError("int4 may only be an input: TVM cannot make or store one", FIELD)
     if not written_arguments(function):
         raise InvalidError("the function writes to none of its arguments", FIELD)
 

@@ -26,7 +26,7 @@ class Matmul(WithEpilogue):
     def _leading(self) -> tuple[int, ...]:
         return () if self.batch is None else (self.batch,)
 
-    def inputs(self) -> list[TensorSpec]:
+    def plain_inputs(self) -> list[TensorSpec]:
         a = (self.k, self.m) if self.transpose_a else (self.m, self.k)
         b = (self.n, self.k) if self.transpose_b else (self.k, self.n)
         return [
@@ -34,6 +34,10 @@ class Matmul(WithEpilogue):
             TensorSpec("b", self._leading + b, self.dtype),
             *self.bias_inputs(self.n),
         ]
+
+    @property
+    def suits_int4_cores(self) -> bool:
+        return self.transpose_b and not self.transpose_a and min(self.m, self.n) >= 8
 
     def output_shape(self) -> tuple[int, ...]:
         return (*self._leading, self.m, self.n)

@@ -64,10 +64,22 @@ class Softmax(OnRows):
     def compute(self, *inputs: Any) -> Any:
         from tvm import te
 
-        def x(*index: Any) -> Any:
-            return inputs[0][index].astype(self.accumulator)
+        return self._compute(
+            inputs[0], _exp_of_nonpositive if self.accumulator == "float32" else te.exp
+        )
 
-        exp = _exp_of_nonpositive if self.accumulator == "float32" else te.exp
+    def compute_on_gpu(self, *inputs: Any) -> Any:
+        """A GPU has its own exponential, and TVM prints the CPU's as invalid CUDA."""
+        from tvm import te
+
+        return self._compute(inputs[0], te.exp)
+
+    def _compute(self, rows: Any, exp: Callable[[Any], Any]) -> Any:
+        from tvm import te
+
+        def x(*index: Any) -> Any:
+            return rows[index].astype(self.accumulator)
+
         peak = self.over_rows(te.max, x, "peak")
         weights = te.compute(self.shape, lambda *i: exp(x(*i) - peak[i[:-1]]), name="weights")
         total = self.over_rows(te.sum, weights, "total")

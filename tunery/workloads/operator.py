@@ -41,6 +41,9 @@ class Operator(Fields):
     def compute(self, *inputs: Any) -> Any:
         """The output as a tensor expression."""
 
+    def compute_on_gpu(self, *inputs: Any) -> Any:
+        return self.compute(*inputs)
+
     @abstractmethod
     def reference(self, *inputs: Array) -> Array:
         """The output by NumPy, in the precision of the inputs."""
@@ -58,22 +61,27 @@ class Operator(Fields):
     @property
     def accumulator(self) -> str:
         """Narrow dtypes are summed in wider ones, as the vendor libraries sum them."""
-        return {"float16": "float32", "int8": "int32"}.get(self.dtype, self.dtype)
+        return "float32" if self.dtype == "float16" else self.output_dtype
 
     @property
     def output_dtype(self) -> str:
-        return {"int8": "int32"}.get(self.dtype, self.dtype)
+        return "int32" if self.dtype in ("int8", "int4") else self.dtype
 
     def exact_reference(self, *inputs: Array) -> Array:
         """The output from float64, which also holds sums of int8 exactly. Packed words stay."""
         wide = (array if array.dtype == "uint32" else array.astype("float64") for array in inputs)
         return np.asarray(self.reference(*wide))
 
-    def prim_func(self) -> Any:
+    def prim_func(self, on_gpu: bool = False) -> Any:
         from tvm import te
 
         inputs = [te.placeholder(spec.shape, spec.dtype, spec.name) for spec in self.inputs()]
-        return te.create_prim_func([*inputs, self.compute(*inputs)])
+        compute = self.compute_on_gpu if on_gpu else self.compute
+        return te.create_prim_func([*inputs, compute(*self.unpacked(inputs))])
+
+    def unpacked(self, inputs: list[Any]) -> list[Any]:
+        """What `compute` is given."""
+        return inputs
 
     def title(self) -> str:
         """The words that `tunery tune` takes for this operator."""

@@ -1,6 +1,7 @@
 """Scalar functions, each as a TIR expression and as NumPy."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from tunery.errors import InvalidError
+from tunery.workloads import nibbles
 from tunery.workloads.fields import Lowercase, ProductDType
 from tunery.workloads.operator import Operator
 from tunery.workloads.tensors import Array, TensorSpec
@@ -75,15 +77,48 @@ class WithEpilogue(Operator):
     @model_validator(mode="after")
     def _check_activation(self) -> Self:
         if self.output_dtype == "int32" and self.activation not in (None, "none", "relu"):
-            raise InvalidError("int8 gives int32, whose only activation is relu", "activation")
+            raise InvalidError(
+                f"{self.dtype} gives int32, whose only activation is relu", "activation"
+            )
         return self
+
+    @abstractmethod
+    def plain_inputs(self) -> list[TensorSpec]:
+        """The data, the weights and any bias, with one value an element."""
+
+    @property
+    def suits_int4_cores(self) -> bool:
+        """Whether both tensors are summed along their last axis, into at least 8 by 8 outputs."""
+        return False
+
+    @property
+    def _takes_bytes(self) -> bool:
+        """TVM can use its own int4 only on tensor cores, in words of eight."""
+        in_words = all(spec.shape[-1] % 8 == 0 for spec in self.plain_inputs()[:2])
+        return self.dtype == "int4" and not (self.suits_int4_cores and in_words)
+
+    def inputs(self) -> list[TensorSpec]:
+        specs = self.plain_inputs()
+        return [*map(nibbles.as_bytes, specs[:2]), *specs[2:]] if self._takes_bytes else specs
+
+    def unpacked(self, inputs: list[Any]) -> list[Any]:
+        return self._unpack(nibbles.compute_unpacked, inputs)
+
+    def exact_reference(self, *inputs: Array) -> Array:
+        return super().exact_reference(*self._unpack(nibbles.unpack, list(inputs)))
+
+    def _unpack(self, unpack: Callable[..., Any], inputs: list[Any]) -> list[Any]:
+        if not self._takes_bytes:
+            return inputs
+        shapes = (spec.shape for spec in self.plain_inputs())
+        return [*map(unpack, inputs[:2], shapes), *inputs[2:]]
 
     @property
     def _activate(self) -> Pointwise | None:
         return FUNCTIONS.get(self.activation or "none")
 
-    def prim_func(self) -> Any:
-        function = super().prim_func()
+    def prim_func(self, on_gpu: bool = False) -> Any:
+        function = super().prim_func(on_gpu)
         return function.with_attr("layout_free_buffers", [1]) if self.constant_weights else function
 
     def bias_inputs(self, length: int) -> list[TensorSpec]:

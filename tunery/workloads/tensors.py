@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 INTEGER_DTYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
+DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "int4", "bool")
 
 # Two minutes a run at 80 GFLOP/s: no search gets anywhere past that.
 MAX_FLOPS = 1e13
@@ -37,7 +37,20 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
+        if self.dtype == "int4":
+            return -(-self.size // 2)
         return self.size * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    terms: float
+    epsilon: float
+
+    @property
+    def rounding(self) -> float:
+        """The relative error to expect from summing in another order."""
+        return self.epsilon * math.sqrt(self.terms)
 
 
 def epsilon(dtype: str) -> float:

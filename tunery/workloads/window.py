@@ -32,6 +32,10 @@ class OnImage(Operator):
     def size(self) -> tuple[int, ...]: ...
 
     @property
+    def batch_axis(self) -> int:
+        return self.layout.index("N")
+
+    @property
     def channel_axis(self) -> int:
         return self.layout.index("C")
 
@@ -41,12 +45,14 @@ class OnImage(Operator):
         return list(zip(self.padding[:rank], self.padding[rank:], strict=True))
 
     def image(self, n: T, c: T, place: Sequence[T]) -> tuple[T, ...]:
+        if self.batch_axis:
+            return (*place, n, c)
         return (n, c, *place) if self.channel_axis == 1 else (n, *place, c)
 
     def parts(self, index: Sequence[T]) -> tuple[T, T, Sequence[T]]:
         """The inverse of `image`."""
-        place = index[2:] if self.channel_axis == 1 else index[1:-1]
-        return index[0], index[self.channel_axis], place
+        place = [at for at, letter in zip(index, self.layout, strict=True) if letter not in "NC"]
+        return index[self.batch_axis], index[self.channel_axis], place
 
     def data_input(self) -> TensorSpec:
         return TensorSpec("data", self.image(self.n, self.c, self.size), self.dtype)
@@ -65,7 +71,7 @@ class OnImage(Operator):
                 inside += [at >= before, at < before + size]
                 source.append(at - before)
             pixel = data[self.image(n, c, source)]
-            return te.if_then_else(te.all(*inside), pixel, te.const(fill, self.dtype))
+            return te.if_then_else(te.all(*inside), pixel, te.const(fill, data.dtype))
 
         padded = [size + sum(margin) for size, margin in axes]
         return te.compute(self.image(self.n, self.c, padded), pad, name="padded")
@@ -109,7 +115,7 @@ class Windowed(OnImage):
 
     def taps(self, data: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """For each place in the window, the pixel under it for every output, channels first."""
-        data = np.moveaxis(data, self.channel_axis, 1)
+        data = np.moveaxis(data, (self.batch_axis, self.channel_axis), (0, 1))
         data = np.pad(data, [(0, 0), (0, 0), *self.margins], constant_values=fill)
         for tap in np.ndindex(self.kernel):
             axes = zip(tap, self.dilation, self.stride, self.output_size, strict=True)
