@@ -72,8 +72,8 @@ def speeds(case: Case, runs: list[Run], workshop: Workshop) -> tuple[float, list
     They come from one race: a search's own times flatter those that it was lucky with.
     """
     function, target = workshop.load(case.operator), workshop.resolve("cpu")
-    assert target.cpu is not None
-    compiler = workshop.compiler(TaskSpec(function, target.target, target.cpu))
+    assert target.machine is not None
+    compiler = workshop.compiler(TaskSpec(function, target.target, target.machine))
     [guess] = compiler.schedule(Search(compiler, compiler.offers([])).guesses[:1])
     traces = list({guess.trace, *(trace for run in runs for trace in run.leaders.values())})
     binaries = compiler.build(traces)

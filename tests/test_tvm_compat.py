@@ -16,23 +16,27 @@ from tests import functions
 from tests.functions import traced
 from tests.kernels import HOST, assert_matches_numpy, task_of
 from tests.support import operator
-from tunery import tvm_compat
+from tunery import runtime_compat, tvm_compat
 
 
 def in_new_process(code):
-    command = [sys.executable, "-c", f"import os, sys, tvm, tunery.tvm_compat as c; {code}"]
+    command = [
+        sys.executable,
+        "-c",
+        f"import os, sys, tvm, tunery.tvm_compat as c, tunery.runtime_compat as r; {code}",
+    ]
     return subprocess.check_output(command, text=True).split()
 
 
 def test_the_thread_pool_has_the_size_asked_for():
-    code = "c.use_threads(os.cpu_count()); c.settle_threads(); print(tvm.runtime.num_threads())"
+    code = "r.use_threads(os.cpu_count()); r.settle_threads(); print(tvm.runtime.num_threads())"
     assert in_new_process(code) == [str(os.cpu_count())]
 
 
 def test_a_tune_context_does_not_import_the_intrinsics():
     code = (
         "from tests.kernels import *; from tests.functions import write_diagonal as f;"
-        "c.tune_context(c.as_looked_up(f), HOST, c.generic_space());"
+        "c.tune_context(c.as_looked_up(f), HOST, c.generic_space(HOST));"
         "print(any('tensor_intrin.' in name for name in sys.modules))"
     )
     assert in_new_process(code) == ["False"]
@@ -66,7 +70,7 @@ def test_a_function_of_any_name_is_built_as_main():
 
 def test_a_tensor_shares_its_memory():
     memory = tvm.runtime.tensor(np.zeros(8, "uint8"))
-    tensor = tvm_compat.tensor_over(np.from_dlpack(memory), (2, 2), "bfloat16")
+    tensor = runtime_compat.tensor_over(np.from_dlpack(memory), (2, 2), "bfloat16")
     tensor.copyfrom(np.ones((2, 2), "bfloat16"))
     assert list(memory.numpy().view("bfloat16")) == [1] * 4
 

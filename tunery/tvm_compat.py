@@ -1,43 +1,13 @@
-"""Every workaround for TVM, with its reason. `tests/test_tvm_compat.py` covers each one."""
+"""Workarounds for TVM's compiler, each with its reason and a test. See also `runtime_compat`."""
 
 import json
 import os
-from collections.abc import Callable
-from pathlib import Path
-from socket import socket
-from typing import Any, NoReturn
+from typing import Any
 
 import tvm
-import tvm.rpc.server
 import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
-
-
-def use_threads(count: int) -> None:
-    """Size this process's thread pool; call it before any kernel runs.
-
-    TVM halves the core count on x86, and pins its threads to the first cores whether or not
-    the process may use them.
-    """
-    os.environ["TVM_NUM_THREADS"] = str(count)
-    if count != os.cpu_count():
-        os.environ["TVM_BIND_THREADS"] = "0"
-
-
-def settle_threads() -> None:
-    """Start the thread pool, and keep the calling thread off the cores that TVM pinned it to.
-
-    TVM leaves that thread free, and while it shares a core with a worker a kernel runs at half
-    speed.
-    """
-    tvm.runtime.num_threads()
-    if "TVM_BIND_THREADS" not in os.environ and hasattr(os, "sched_setaffinity"):
-        threads = [int(task.name) for task in Path("/proc/self/task").iterdir()]
-        masks = [os.sched_getaffinity(thread) for thread in threads]
-        taken = {core for mask in masks if len(mask) == 1 for core in mask}
-        if free := os.sched_getaffinity(0) - taken:
-            os.sched_setaffinity(0, free)
 
 
 def as_looked_up(function_or_module: Any) -> Any:
@@ -52,16 +22,17 @@ def tune_context(module: Any, target: Any, space: Any = None, seed: int = 1) -> 
     return context
 
 
-def generic_space() -> Any:
-    """TVM's design space for CPUs.
+def generic_space(target: Any) -> Any:
+    """TVM's design space for a kind of target, without tensor intrinsics.
 
-    Left to choose by target, it asks on AVX-512 and AArch64 for intrinsics that are not
+    Left to choose by target, it asks on AVX-512, AArch64 and CUDA for intrinsics that are not
     registered here, and that a user's TVM would have to import before reading the log.
     """
+    kind = target.kind.name
     return ms.space_generator.PostOrderApply(
-        sch_rules=list(ms.ScheduleRule.create("llvm")),
-        postprocs=list(ms.Postproc.create("llvm")),
-        mutator_probs=dict(ms.Mutator.create("llvm")),
+        sch_rules=list(ms.ScheduleRule.create(kind)),
+        postprocs=list(ms.Postproc.create(kind)),
+        mutator_probs=dict(ms.Mutator.create(kind)),
     )
 
 
@@ -97,6 +68,31 @@ def can_fill_with_vectors(dtype: str) -> bool:
     return dtype != "bfloat16"
 
 
+def widest_guarded_copy(dtype: str) -> int:
+    """TVM prints invalid CUDA for a vector of more than four 8-bit zeros."""
+    return 4 if dtype in ("int8", "uint8") else 32
+
+
+def can_copy_in_background(dtype: str, lanes: int, guarded: bool) -> bool:
+    """TVM's `cp.async` takes an int4 for a byte, and fills in only the zeros of floats."""
+    bits = tvm.DataType(dtype).bits
+    return bits >= 8 and bits * lanes >= 32 and (not guarded or "float" in dtype)
+
+
+def widest_gpu_arithmetic(statement: Any) -> int:
+    """TVM's CUDA for vectors is sound up to four lanes of these types, with no choice in them."""
+    values = nodes_of(statement.value, (tvm.ir.TensorLoad, tvm.tirx.Cast))
+    dtypes = {str(value.ty.dtype) for value in (*values, statement.value)}
+    calls = {call.op.name for call in nodes_of(statement.value, tvm.ir.Call)}
+    chooses = nodes_of(statement.value, tvm.tirx.Select) or "prim.if_then_else" in calls
+    return 4 if dtypes <= {"float16", "float32", "int32"} and not chooses else 1
+
+
+def with_int8_for_int4(module: str) -> str:
+    """A saved module for the CPU, where TVM would read a whole byte for each packed int4."""
+    return module.replace('"int4"', '"int8"')
+
+
 def build_library(module: Any, target: Any) -> Any:
     """Build a module and export each function by its name there, whatever it was called."""
     functions = {
@@ -106,31 +102,26 @@ def build_library(module: Any, target: Any) -> Any:
     return tvm.tirx.build(tvm.IRModule(functions, attrs=module.attrs), target)
 
 
-def tensor_over(memory: Any, shape: tuple[int, ...], dtype: str) -> Any:
-    """A tensor that shares a NumPy byte array. DLPack alone would not carry bfloat16."""
-    return tvm.runtime.from_dlpack(memory)._create_view(shape, dtype)
+def build_cuda_source(module: Any, target: Any) -> tuple[Any, Any]:
+    """A library whose kernels are still source, and the module once host and kernels are apart.
 
-
-def serve_rpc(listener: socket, key: str, on_session_end: Callable[[int], None]) -> NoReturn:
-    """Run TVM's RPC server on a socket, one forked process a session.
-
-    The stock server cannot take a port from the system, and its listener dies for good with
-    the first session that crashes. This one goes on, and reports each session's exit code.
+    On a machine with a GPU, TVM would compile them at once, and for that GPU.
     """
+    seen = []
 
-    def serve_session(connection: socket, *_: object) -> None:
-        with connection:
-            if (pid := os.fork()) == 0:
-                try:
-                    listener.close()
-                    tvm.rpc._ffi_api.ServerLoop(connection.fileno())
-                finally:
-                    os._exit(0)
-            on_session_end(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    @tvm.instrument.pass_instrument
+    class Watcher:
+        def run_after_pass(self, lowered: Any, step: Any) -> None:
+            if step.name == "tirx.SplitHostDevice":
+                seen.append(lowered)
 
-    tvm.rpc.server._serving = serve_session
-    tvm.rpc.server._listen_loop(listener, listener.getsockname()[1], key, None, None, None)
-    raise AssertionError("the listener does not return")
+    config = dict(tvm.transform.PassContext.current().config)
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    try:
+        with tvm.transform.PassContext(config=config, instruments=[Watcher()]):
+            return build_library(module, target), seen[0]
+    finally:
+        del os.environ["TVM_COMPILE_FORCE_FALLBACK"]
 
 
 def nodes_of(root: Any, kind: Any) -> list[Any]:

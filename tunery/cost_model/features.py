@@ -11,6 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 from tunery.search.analysis import stages_of
 from tunery.search.candidates import Knobs
 from tunery.search.contraction import orientations
+from tunery.search.hardware import Cpu
 from tunery.search.rules.base import Rule, Task
 from tunery.tvm_compat import tune_context
 from tunery.workloads.inspection import executions, spec_of
@@ -43,14 +44,14 @@ class FeatureExtractor:
     def __init__(self, task: Task) -> None:
         self._context = tune_context(task.module, task.target)
         self._extractor = ms.feature_extractor.PerStoreFeature()
-        self._threads = task.cpu.threads
+        self._threads = task.cpu.threads if isinstance(task.machine, Cpu) else 1
         function = task.module["main"]
         self._steps = max((count for _, count in executions(function)), default=1.0)
         nbytes = sum(spec_of(argument).nbytes for argument in function.params)
         self._workload = [
             self._steps,
             self._steps / nbytes,
-            nbytes / task.cpu.l2_bytes,
+            nbytes / task.machine.l2_bytes,
             *_padded(_heaviest_stage(task), STAGE_TRAITS),
         ]
 
@@ -107,7 +108,7 @@ def _heaviest_stage(task: Task) -> list[float]:
         stage.volume(stage.reduced),
         len(stage.reduced),
         innermost,
-        math.gcd(innermost, task.cpu.lanes(stage.output.dtype)),
+        math.gcd(innermost, task.machine.lanes(stage.output.dtype)),
         -1 if stride is None else stride,
         stage.contiguous_sweep is not None,
         min(map(min, sides), default=0),

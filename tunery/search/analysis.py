@@ -29,6 +29,10 @@ class Access:
         return str(self.buffer.dtype)
 
     @property
+    def bits(self) -> int:
+        return int(tvm.DataType(self.dtype).bits)
+
+    @property
     def itemsize(self) -> int:
         return int(tvm.DataType(self.dtype).itemsize)
 

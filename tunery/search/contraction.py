@@ -108,6 +108,21 @@ def index_map(stage: Stage, rank: int, mapping: Callable[..., list[Any]]) -> Any
     return tirx.IndexMap.from_func(mapping, ndim=rank, index_dtype=dtype)
 
 
+def fusing_map(stage: Stage, present: Sequence[int | None], groups: Sequence[Axes]) -> Any:
+    """From indices along the axes `present` to one index for each group of axes."""
+
+    def fuse(*indices: Any) -> list[Any]:
+        fused = []
+        for group in groups:
+            index = tirx.const(0, stage.variables[0].ty.dtype)
+            for axis in group:
+                index = index * stage.extents[axis] + indices[present.index(axis)]
+            fused.append(index)
+        return fused
+
+    return index_map(stage, len(present), fuse)
+
+
 @dataclass(frozen=True)
 class MatrixForm:
     """A contraction whose block has the iterators (batch, row, column, *depth).
@@ -121,34 +136,26 @@ class MatrixForm:
     output_copy: BlockRV
     row_read: int  # positions among the block's reads
     column_read: int
+    output_axes: list[int | None]  # the stage's axis for each iterator of `output_copy`
 
 
-def to_matrix_form(schedule: Schedule, contraction: Contraction) -> MatrixForm:
+def to_matrix_form(
+    schedule: Schedule, contraction: Contraction, fuse_depth: bool = False
+) -> MatrixForm:
     stage = contraction.stage
-    depth = [(axis,) for axis in contraction.depth]
+    depth: list[Axes] = [contraction.depth] if fuse_depth else [(a,) for a in contraction.depth]
     batch, rows, columns = contraction.batch, contraction.rows, contraction.columns
 
-    def fusing(present: Sequence[int | None], groups: Sequence[Axes]) -> Any:
-        def fuse(*indices: Any) -> list[Any]:
-            fused = []
-            for group in groups:
-                index = tirx.const(0, stage.variables[0].ty.dtype)
-                for axis in group:
-                    index = index * stage.extents[axis] + indices[present.index(axis)]
-                fused.append(index)
-            return fused
-
-        return index_map(stage, len(present), fuse)
+    axes_of: dict[str, list[int | None]] = {}
 
     def copy_of(buffer: tuple[str, int], groups: Sequence[Axes]) -> BlockRV:
         copy = schedule.reindex(stage.block, buffer)
         block = schedule.get(stage.block)
         region = (block.reads if buffer[0] == "read" else block.writes)[buffer[1]].region
         variables = [iterator.var for iterator in block.iter_vars]
-        present = [position_of(extent.min, variables) for extent in region]
-        schedule.transform_layout(
-            stage.block, buffer, fusing(present, groups), assume_injective_transform=True
-        )
+        present = axes_of[buffer[0]] = [position_of(extent.min, variables) for extent in region]
+        layout = fusing_map(stage, present, groups)
+        schedule.transform_layout(stage.block, buffer, layout, assume_injective_transform=True)
         return copy
 
     reads = [region.source for region in schedule.get(stage.block).reads]
@@ -161,7 +168,9 @@ def to_matrix_form(schedule: Schedule, contraction: Contraction) -> MatrixForm:
         output_copy=copy_of(("write", 0), [batch, rows, columns]),
         row_read=row_read,
         column_read=column_read,
+        output_axes=axes_of["write"],
     )
     every_axis = range(len(stage.extents))
-    schedule.transform_block_layout(stage.block, fusing(every_axis, [batch, rows, columns, *depth]))
+    layout = fusing_map(stage, every_axis, [batch, rows, columns, *depth])
+    schedule.transform_block_layout(stage.block, layout)
     return form

@@ -7,10 +7,12 @@ from tvm.s_tir import ScheduleError
 from tunery.search.analysis import BlockRV, Schedule, Stage, as_stage, is_argument, stages_of
 
 
-def inline_pointwise(schedule: Schedule) -> None:
+def inline_pointwise(schedule: Schedule, keep_casts: bool = False) -> None:
     """Inline each stage without a reduction that is free to compute where it is read."""
     for block in [stage.block for stage in stages_of(schedule)]:
         stage = as_stage(schedule, block)
+        if stage and keep_casts and _narrows_an_operand(schedule, stage):
+            continue
         if stage and _worth_inlining(schedule, stage):
             _attempt(schedule.compute_inline, block)
 
@@ -35,6 +37,12 @@ def _can_move_up(schedule: Schedule, epilogue: Stage, block: BlockRV) -> bool:
     return len(schedule.get_producers(epilogue.block)) == 1 and all(
         epilogue.covers(access) for access in epilogue.inputs if access.buffer.same_as(produced)
     )
+
+
+def _narrows_an_operand(schedule: Schedule, stage: Stage) -> bool:
+    narrows = any(access.bits > stage.output.bits for access in stage.inputs)
+    readers = map(schedule.get, schedule.get_consumers(stage.block))
+    return narrows and any(reader.init for reader in readers)
 
 
 def _worth_inlining(schedule: Schedule, stage: Stage) -> bool:

@@ -1,6 +1,7 @@
-"""What the CPU rules need to know of a machine."""
+"""What the rules need to know of a machine."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,30 @@ class Cpu:
 
     def lanes(self, dtype: str) -> int:
         return max(1, self.vector_bytes // np.dtype(dtype).itemsize)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    shared_bytes: int  # the most that one block can ask for
+    processors: int = 108
+    warp_size: int = 32
+    max_threads: int = 1024
+    l2_bytes: int = 40 << 20
+    capability: int = 0  # NVIDIA's compute capability times ten; 0 for other makers
+
+    # The widest load or store that one thread makes.
+    VECTOR_BYTES: ClassVar[int] = 16
+
+    def lanes(self, dtype: str) -> int:
+        return self.VECTOR_BYTES // np.dtype(dtype).itemsize
+
+    @property
+    def copies_in_background(self) -> bool:
+        """From global to shared memory, with no register on the way."""
+        return self.capability >= 80
+
+
+Machine = Cpu | Gpu
 
 
 def vector_unit(architecture: str, features: frozenset[str]) -> tuple[int, int]:

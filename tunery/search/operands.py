@@ -10,13 +10,15 @@ from tunery.tvm_compat import nodes_of
 
 
 def feeder_of(schedule: Schedule, stage: Stage, operand: Access) -> Stage | None:
-    """The pointwise stage that makes an operand and nothing else, such as a decode or a flip.
-
-    A packing copy can do its work on the way, unless a window would have it do so many times.
-    """
-    if is_argument(schedule, operand.buffer):
-        return None
+    """A maker whose work a packing copy can do on the way: no window repeats it."""
     if stage.volume(list(operand.strides)) * operand.itemsize > operand.nbytes:
+        return None
+    return maker_of(schedule, stage, operand)
+
+
+def maker_of(schedule: Schedule, stage: Stage, operand: Access) -> Stage | None:
+    """The pointwise stage that makes an operand and nothing else: a decode, a flip, a padding."""
+    if is_argument(schedule, operand.buffer):
         return None
     writers = [
         block
@@ -29,6 +31,15 @@ def feeder_of(schedule: Schedule, stage: Stage, operand: Access) -> Stage | None
     if not feeder or feeder.accumulates or not feeder.fills(operand.buffer):
         return None
     return feeder if all(isinstance(i, tvm.ir.Var) for i in feeder.store.indices) else None
+
+
+def inlinable_maker(schedule: Schedule, stage: Stage, operand: Access) -> Stage | None:
+    """TVM cannot inline a guard where the two stages' indices differ in width."""
+    maker = maker_of(schedule, stage, operand)
+    if maker is None or not maker.calls:
+        return maker
+    widths = {str(variable.ty.dtype) for variable in (*stage.variables, *maker.variables)}
+    return maker if len(widths) == 1 else None
 
 
 def is_computed(schedule: Schedule, stage: Stage, operand: Access) -> bool:

@@ -1,7 +1,7 @@
 """Choosing what to measure next: the best guesses, evolution under the cost model, a descent."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Protocol
@@ -82,6 +82,12 @@ class Search:
         picks = self._untried(self.guesses, len(self.guesses))
         failed = [pick for pick in picks if isinstance(pick.candidate, Unschedulable)]
         return self._rank(picks, score) + failed if score else picks
+
+    def best_guesses_first(self, score: Scorer | None) -> Iterator[Pick]:
+        """With no model the rules' own order holds, so each is scheduled only when it is wanted."""
+        if score:
+            return iter(self.ranked_guesses(score))
+        return (pick for guess in self.guesses for pick in self._untried([guess], 1))
 
     def next_round(
         self,

@@ -12,7 +12,7 @@ from tvm import s_tir
 
 from tunery.search.analysis import Schedule
 from tunery.search.candidates import Knobs
-from tunery.search.hardware import Cpu
+from tunery.search.hardware import Cpu, Gpu, Machine
 
 
 class DeclinedError(Exception):
@@ -25,7 +25,17 @@ class Task:
 
     module: Any
     target: Any
-    cpu: Cpu
+    machine: Machine
+
+    @property
+    def cpu(self) -> Cpu:
+        assert isinstance(self.machine, Cpu)
+        return self.machine
+
+    @property
+    def gpu(self) -> Gpu:
+        assert isinstance(self.machine, Gpu)
+        return self.machine
 
     def new_schedule(self, seed: int = 1) -> Schedule:
         # Rules try primitives that may refuse, and a detailed refusal prints the whole function.

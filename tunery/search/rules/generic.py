@@ -9,6 +9,7 @@ from tunery.errors import summary_of
 from tunery.search.analysis import Schedule
 from tunery.search.candidates import Knobs
 from tunery.search.rules.base import DeclinedError, Rule, Task
+from tunery.search.rules.gpu_base import decline_int4
 from tunery.tvm_compat import generic_space, nodes_of, tune_context
 
 GUESSES = 2
@@ -22,18 +23,22 @@ class Generic(Rule):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
+        decline_int4(task)
         if len(nodes_of(task.module["main"].body, SBlock)) < 2:
             raise DeclinedError("the function has no blocks for TVM's rules to work on")
         try:
-            self._context = tune_context(task.module, task.target, generic_space())
+            self._context = tune_context(task.module, task.target, self._space())
             sketches = self._context.generate_design_space()
         except (RuntimeError, ValueError, TypeError) as error:
             raise DeclinedError(f"TVM could not make its space: {summary_of(error)}") from None
         self._sketches = [sketch.trace.simplified(remove_postproc=True) for sketch in sketches]
 
+    def _space(self) -> Any:
+        return generic_space(self.task.target)
+
     def guesses(self) -> list[Knobs]:
         samples = (self.sample(Random(seed)) for seed in range(DRAWS))
-        guesses = list(itertools.islice(filter(self._is_valid, samples), GUESSES))
+        guesses = list(itertools.islice(filter(self.is_valid, samples), GUESSES))
         if not guesses:
             raise DeclinedError(f"TVM rejects {DRAWS} of {DRAWS} samples from its own space")
         return guesses
@@ -61,7 +66,7 @@ class Generic(Rule):
                 raise ValueError(f"TVM's {type(postprocessor).__name__} rejects the sample")
         return schedule
 
-    def _is_valid(self, knobs: Knobs) -> bool:
+    def is_valid(self, knobs: Knobs) -> bool:
         try:
             self.apply(knobs)
         except (RuntimeError, ValueError):

@@ -1,11 +1,17 @@
-"""The rules for a task, in the order in which their guesses are tried."""
+"""The rules for each kind of device, in the order in which their guesses are tried."""
 
 from tunery.search.rules.base import DeclinedError, Rule, Task
+from tunery.search.rules.block_rows import BlockRows
+from tunery.search.rules.decode_transpose import DecodeTranspose
 from tunery.search.rules.dot_tiles import DotTiles
 from tunery.search.rules.fused_rows import FusedRows
 from tunery.search.rules.generic import Generic
 from tunery.search.rules.packed_contraction import PackedContraction
 from tunery.search.rules.plain import Plain
+from tunery.search.rules.shared_tiles import SharedTiles
+from tunery.search.rules.split_sums import SplitSums
+from tunery.search.rules.tensorcore import PaddedInt4, TensorCore
+from tunery.search.rules.thread_loops import PlainThreads, ThreadLoops
 from tunery.search.rules.vector_loops import VectorLoops
 
 CPU_RULES: tuple[type[Rule], ...] = (
@@ -16,6 +22,21 @@ CPU_RULES: tuple[type[Rule], ...] = (
     Generic,
     Plain,
 )
+# These assume nothing of a GPU's maker.
+GPU_RULES: tuple[type[Rule], ...] = (
+    BlockRows,
+    SharedTiles,
+    SplitSums,
+    DecodeTranspose,
+    ThreadLoops,
+    Generic,
+    PlainThreads,
+)
+# By TVM's kind of target.
+RULES: dict[str, tuple[type[Rule], ...]] = {
+    "llvm": CPU_RULES,
+    "cuda": (TensorCore, *GPU_RULES, PaddedInt4),
+}
 
 
 class RuleSet:
@@ -23,7 +44,7 @@ class RuleSet:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.kinds = {kind.name: kind for kind in CPU_RULES}
+        self.kinds = {kind.name: kind for kind in RULES[task.target.kind.name]}
         self._rules: dict[str, Rule] = {}
 
     def __getitem__(self, name: str) -> Rule:

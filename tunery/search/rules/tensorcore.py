@@ -1,0 +1,100 @@
+import math
+from typing import ClassVar
+
+from tunery.search.analysis import Schedule
+from tunery.search.candidates import Knobs
+from tunery.search.gpu.cost import tiled_cost
+from tunery.search.gpu.fragments import choose_fragment
+from tunery.search.gpu.kernels import bind_remaining
+from tunery.search.gpu.product import describe, find_contraction
+from tunery.search.gpu.staging import SKEW_BYTES
+from tunery.search.gpu.tensorizer import CoreTiling, Tensorizer
+from tunery.search.rules.base import DeclinedError, Task
+from tunery.search.rules.gpu_base import GpuRule, reads_int4, up_to
+
+# Multiply-adds of 16-bit operands that one processor does in a cycle.
+RATE = 1024
+
+
+class TensorCore(GpuRule):
+    """A contraction as a matrix product on tensor cores, padded to whole fragments."""
+
+    name = "tensorcore"
+    most_added_work: ClassVar[float] = 2
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        schedule = task.new_schedule()
+        product = self._product = describe(schedule, find_contraction(schedule))
+        self._fragment = choose_fragment(product, task.gpu.capability, self.most_added_work)
+        if not product.has_intrinsic_form:
+            raise DeclinedError(
+                "the sum is not written as a tensor core's: c += cast(a) * cast(b), from zero"
+            )
+        if product.shape[0] == 1:
+            raise DeclinedError("TVM cannot pad a product that has a single row or column")
+        for side in (product.rows, product.columns):
+            if side.bits == 4 and (side.across or side.vector < 8):
+                raise DeclinedError(
+                    "TVM moves int4 only in words of eight, so the summed axis must be the last "
+                    "of both tensors, with an extent that is a multiple of 8"
+                )
+        m, n, k = (a / b for a, b in zip(product.shape, self._fragment.shape, strict=True))
+        self.choices = {
+            "row_warps": up_to(m, 1, 2, 4, 8),
+            "column_warps": up_to(n, 1, 2, 4, 8),
+            "row_fragments": up_to(m, 1, 2, 3, 4, 6, 8),
+            "column_fragments": up_to(n, 1, 2, 3, 4, 6, 8),
+            "depth_fragments": up_to(k, 1, 2, 4, 8),
+            "stages": (1, 2, 3, 4, 5),
+            "band": up_to(m / 8, 1, 2, 4, 8, 16),
+        }
+
+    def guesses(self) -> list[Knobs]:
+        shapes = (2, 2, 4, 4), (2, 4, 4, 4), (2, 2, 2, 2), (4, 1, 2, 2), (1, 1, 1, 1)
+        usual = {"depth_fragments": 2, "stages": 3, "band": 8}
+        starts = [dict(zip(self.choices, shape, strict=False)) | usual for shape in shapes]
+        return self.climbs_from(starts, fixed=["row_warps", "column_warps"])
+
+    def estimate(self, knobs: Knobs) -> float:
+        tiling, product = self._tiling(knobs), self._product
+        if product.added_work(tiling.tile) > self.most_added_work:
+            return math.inf
+        (height, width), (m, n, k) = tiling.warp_tile, self._fragment.shape
+        warps, lanes = tiling.row_warps * tiling.column_warps, self.task.gpu.warp_size
+        operands = (height + width) * product.rows.itemsize
+        strip = (
+            height * (4 * n + SKEW_BYTES) if product.output.across else m * (4 * width + SKEW_BYTES)
+        )
+        return tiled_cost(
+            tiling.feed,
+            rate=RATE * 16 / product.rows.bits,
+            shared_reads=warps * operands * tiling.tile[2],
+            registers=(height * width + operands * k / 2) / lanes,
+            shared_bytes=warps * strip,
+        )
+
+    def apply(self, knobs: Knobs) -> Schedule:
+        schedule = self.task.new_schedule()
+        Tensorizer(schedule, find_contraction(schedule), self._tiling(knobs)).run()
+        bind_remaining(schedule)
+        return schedule
+
+    def _tiling(self, knobs: Knobs) -> CoreTiling:
+        return CoreTiling(self._product, self._fragment, self.task.gpu, **knobs)
+
+
+class PaddedInt4(TensorCore):
+    """The last resort for int4, which no other rule can read: tensor cores at any padding."""
+
+    name = "padded_int4"
+    last_resort = True
+    most_added_work = math.inf
+
+    def __init__(self, task: Task) -> None:
+        if not reads_int4(task):
+            raise DeclinedError("the function reads no int4")
+        super().__init__(task)
+
+    def guesses(self) -> list[Knobs]:
+        return super().guesses()[:1]

@@ -1,0 +1,51 @@
+"""TVM's own CUDA tensor intrinsics, registered one by one when they are first needed.
+
+Importing `tvm.s_tir.tensor_intrin` parses hundreds of them, which takes over 30 s. This runs the
+same installed file without its registrations, and then each of those on demand.
+"""
+
+import ast
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.s_tir import TensorIntrin
+
+
+def register(*names: str) -> None:
+    for name in names:
+        if TensorIntrin.get(name, allow_missing=True) is None:
+            _registrations()[name]()
+
+
+def register_stock_space() -> None:
+    """Those that MetaSchedule's own space for tensor cores may ask for."""
+    register(*(name for name in _registrations() if "wmma_" in name or "m16n8k8" in name))
+
+
+def register_for(trace: str) -> None:
+    """Those that a trace names. TVM cannot read a log until they are all there."""
+    instructions, _ = json.loads(trace)
+    register(*(attributes[0] for kind, _, attributes, _ in instructions if kind == "Tensorize"))
+
+
+@functools.cache
+def _registrations() -> dict[str, Callable[[], None]]:
+    path = Path(tvm.s_tir.__file__).with_name("tensor_intrin") / "cuda.py"
+    namespace: dict[str, Any] = {"__name__": __name__, "__file__": str(path)}
+
+    def run(statement: ast.stmt) -> None:
+        exec(compile(ast.Module([statement], []), path, "exec"), namespace)
+
+    found: dict[str, Callable[[], None]] = {}
+    for statement in ast.parse(path.read_bytes()).body:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name("TensorIntrin")), [name, *_])):
+                key = namespace[name.id] if isinstance(name, ast.Name) else ast.literal_eval(name)
+                found[key] = functools.partial(run, statement)
+            case _:
+                run(statement)
+    return found
