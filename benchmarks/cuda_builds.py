@@ -1,0 +1,90 @@
+"""How many of each GPU rule's samples nvcc compiles. Needs no GPU, and times nothing."""
+
+import itertools
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from random import Random
+
+import tvm
+import typer
+
+from benchmarks.sass import instructions, uses_tensor_cores
+from tunery.cli.request import build_request
+from tunery.cuda.lowering import lower
+from tunery.errors import summary_of
+from tunery.search.candidates import pass_config
+from tunery.search.rules.base import Task
+from tunery.search.rules.registry import RuleSet
+from tunery.tvm_compat import as_looked_up, trace_text
+from tunery.workers.cuda_targets import resolve_cuda
+
+ARCHITECTURES = "sm_80", "sm_90"
+WORKLOADS = {
+    "tensorcore": [
+        "matmul m=4096 n=4096 k=4096 dtype=fp16",
+        "matmul m=128 n=128 k=64 batch=12 dtype=fp16 bias=true activation=gelu",
+        "matmul m=127 n=127 k=127 dtype=int8",
+        "matmul m=1024 n=1024 k=1024 dtype=int4 transpose_b=true",
+        "conv2d c=7 h=28 w=28 k=17 kernel=3 padding=1 layout=NHWC dtype=fp16",
+        "conv2d n=7 c=64 h=14 w=14 k=64 kernel=3 padding=1 layout=HWNC dtype=int8",
+        "conv2d n=7 c=64 h=14 w=14 k=64 kernel=3 padding=1 layout=HWNC dtype=int4",
+        "conv2d c=3 h=224 w=224 k=64 kernel=7 stride=2 padding=3 dtype=fp16",
+    ],
+    "decode_transpose": [
+        "decode_transpose k=4096 n=4096 dtype=fp16",
+        "decode_transpose k=4096 n=4096 bits=3 group_size=40 dtype=fp16",
+        "decode_transpose k=1000 n=509 bits=8 zero_point=true",
+        "transpose shape=512,4096",
+    ],
+    "shared_tiles": ["matmul m=509 n=509 k=509", "conv2d c=64 h=56 w=56 k=64 kernel=3 padding=1"],
+    "split_sums": [
+        "matmul m=1 n=4096 k=4096 dtype=fp16 transpose_b=true",
+        "decode_matmul m=1 n=4096 k=4096 dtype=fp16",
+        "reduce shape=1000,1000 function=mean",
+    ],
+    "block_rows": ["softmax shape=1536,1000", "layer_norm shape=512,768 dtype=fp16"],
+    "thread_loops": [
+        "max_pool2d c=64 h=112 w=112 kernel=3 stride=2 padding=1",
+        "elementwise shape=1000,1000 function=gelu dtype=fp16",
+        "elementwise shape=[]",
+    ],
+    "generic": ["matmul m=512 n=512 k=512", "softmax shape=256,1000"],
+}
+
+
+def outcome(name: str, words: str, architecture: str, seed: int) -> str:
+    """Of a sample, or on odd seeds a mutation of one, as the search draws them."""
+    config, gpu = resolve_cuda({"arch": architecture}, None)
+    function = build_request([words], {}).workload.prim_func(on_gpu=True)
+    task = Task(as_looked_up(function), tvm.target.Target(config), gpu)
+    rule, random = RuleSet(task)[name], Random(f"{architecture} {seed}")
+    knobs = rule.sample(random)
+    # The search drops those that TVM's own postprocessors reject, and never builds them.
+    while name == "generic" and not rule.is_valid(knobs):
+        knobs = rule.sample(random)
+    if seed % 2 and name != "generic":
+        knobs = rule.mutate(knobs, random)
+    try:
+        schedule = rule.apply(knobs)
+        with tvm.transform.PassContext(config=pass_config(trace_text(schedule))):
+            source = lower(schedule.mod, task.target, gpu)[1].source
+        code = instructions(source, task.target)
+    except Exception as error:
+        typer.echo(f"{name}, {words}, {architecture}, {knobs}: {summary_of(error)}", err=True)
+        return "failed"
+    return "tensor cores" if uses_tensor_cores(code) else "compiled"
+
+
+def main(samples: int = 8) -> None:
+    """`samples` are drawn for each workload and architecture."""
+    typer.echo("| Rule | Architecture | Compiled | With HMMA or IMMA |\n|---|---|---|---|")
+    with ProcessPoolExecutor() as pool:
+        for name, architecture in itertools.product(WORKLOADS, ARCHITECTURES):
+            draws = list(itertools.product([name], WORKLOADS[name], [architecture], range(samples)))
+            counts = Counter(pool.map(outcome, *zip(*draws, strict=True)))
+            compiled = f"{len(draws) - counts['failed']} of {len(draws)}"
+            typer.echo(f"| `{name}` | {architecture} | {compiled} | {counts['tensor cores']} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,57 @@
+"""Helpers for tests that build CUDA kernels in their own process, and run them on the emulator."""
+
+import contextlib
+
+import numpy as np
+import tvm
+
+from tests.kernels import assert_close, inputs_for, task_of
+from tunery.cuda.emulator.running import Emulator
+from tunery.cuda.lowering import lower
+from tunery.search.candidates import pass_config
+from tunery.search.rules.base import DeclinedError
+from tunery.search.rules.registry import RuleSet
+from tunery.tvm_compat import trace_text
+from tunery.workers.checking import poison, starting_bytes
+from tunery.workers.cuda_targets import resolve_cuda
+from tunery.workloads.inspection import spec_of
+
+
+def gpu_task(function, architecture="sm_80"):
+    config, gpu = resolve_cuda({"kind": "cuda", "arch": architecture}, None)
+    return task_of(function, gpu, tvm.target.Target(config))
+
+
+def gpu_rule(operator, name, architecture="sm_80"):
+    return RuleSet(gpu_task(operator.prim_func(on_gpu=True), architecture))[name]
+
+
+def first_rule(function, architecture="sm_80"):
+    """The one whose guess a job with no trials takes."""
+    rules = RuleSet(gpu_task(function, architecture))
+    for name in rules.kinds:
+        with contextlib.suppress(DeclinedError):
+            return rules[name]
+    raise AssertionError("every rule declines")
+
+
+def program_of(rule, knobs=None):
+    schedule = rule.apply(rule.guesses()[0] if knobs is None else knobs)
+    with tvm.transform.PassContext(config=pass_config(trace_text(schedule))):
+        return lower(schedule.mod, rule.task.target, rule.task.gpu)[1]
+
+
+def emulate(program, function, inputs):
+    """The function's last argument, from a run in each order of the threads."""
+    *specs, last = map(spec_of, function.params)
+    emulator = Emulator(program)
+    for backwards in (False, True):
+        output = starting_bytes(last, poison(last.dtype, backwards))
+        after = emulator.run([*map(starting_bytes, specs, inputs), output], backwards)
+        yield np.frombuffer(after[-1], last.dtype).reshape(last.shape)
+
+
+def assert_emulates_numpy(operator, program, low=-1):
+    inputs = inputs_for(operator, low)
+    for output in emulate(program, operator.prim_func(), inputs):
+        assert_close(operator, output, inputs)
