@@ -4,6 +4,7 @@ import os
 import hypothesis
 import pytest
 
+from tests.cuda.standin import install
 from tests.support import Server
 from tunery.db.store import Store
 from tunery.settings import Settings
@@ -54,3 +55,9 @@ def workshop():
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """The environment variables of a machine with a stand-in for a GPU."""
+    return install(tmp_path_factory.mktemp("standin"))

@@ -4,6 +4,4 @@ The public surface is the command line, the HTTP API, the settings and the log f
 The Python modules are internal.
 """
 
-from importlib.metadata import version
-
-__version__ = version("tunery")
+__version__ = "0.1.0"

@@ -8,8 +8,9 @@ from pathlib import PurePath
 
 import httpx
 
-from tunery.errors import Problem, TuneryError, summary_of
+from tunery.errors import TuneryError, summary_of
 from tunery.jobs import Job, JobRequest
+from tunery.problems import Problem
 
 # A server that restarts takes its jobs up again, so following one outlasts a short outage.
 OUTAGE_SECONDS = 60

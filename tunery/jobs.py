@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from tunery.targets import HOST_CPU, TargetSpec, parse_target
+from tunery.workers.messages import TrialStatus as TrialStatus
 from tunery.workloads.catalog import Workload
 from tunery.workloads.fields import Fields, Number
 from tunery.workloads.operator import Operator
@@ -36,14 +37,6 @@ class Timing(StrEnum):
     MEASURED = "measured"
     EMULATED = "emulated"
     NONE = "none"
-
-
-class TrialStatus(StrEnum):
-    OK = "ok"
-    BUILD_FAILED = "build_failed"
-    CRASHED = "crashed"
-    TIMED_OUT = "timed_out"
-    WRONG = "wrong"
 
 
 class JobRequest(Fields):
@@ -76,6 +69,7 @@ class Best(BaseModel):
     gflops: float | None
     timing: Timing
     verified: bool = Field(description="Whether it was run and gave the reference's results.")
+    unverified_because: str | None = None
     packs_ahead: bool = Field(
         False, description="Constant weights are packed before the calls, outside the latency."
     )

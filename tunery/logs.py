@@ -11,8 +11,9 @@ from importlib import resources
 from typing import Any
 
 from tunery import __version__
+from tunery.cuda.toolkit import BUILD_ENVIRONMENT
 from tunery.jobs import Timing
-from tunery.search.candidates import packs_ahead
+from tunery.search.candidates import packs_ahead, pass_config, uses_intrinsics
 from tunery.workloads.tensors import TensorSpec
 
 FORMAT_VERSION = 1
@@ -20,6 +21,7 @@ WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 MANIFEST_FILE = "manifest.json"
 PREPACK_FILE = "prepack.py"
+INTRINSICS_MODULE = "tvm.s_tir.tensor_intrin"
 
 # TVM drops a record that has no time, or a time of 1e10.
 UNMEASURED_SECONDS = 1e9
@@ -65,6 +67,7 @@ class Log:
         return files
 
     def _manifest(self) -> dict[str, Any]:
+        traces = [entry.trace for entry in self.entries]
         return {
             "format_version": FORMAT_VERSION,
             "tunery_version": __version__,
@@ -73,7 +76,9 @@ class Log:
             "device": self.device,
             "threads": self.threads,
             "timing": self.timing,
-            "pass_config": {},
+            "pass_config": {k: v for trace in traces for k, v in pass_config(trace).items()},
+            "imports": [INTRINSICS_MODULE] if any(map(uses_intrinsics, traces)) else [],
+            "environment": BUILD_ENVIRONMENT if self.target["kind"] == "cuda" else {},
             "workloads": [
                 {
                     "title": entry.title,

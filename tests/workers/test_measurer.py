@@ -16,8 +16,8 @@ from tests.workers.planted import HANG, SEGFAULT, compile_kernel
 from tunery.errors import TuneryError
 from tunery.tvm_compat import as_looked_up, build_library
 from tunery.workers.binary import Binary
+from tunery.workers.building import linked
 from tunery.workers.checking import load_cases
-from tunery.workers.compiling import _link
 from tunery.workers.measurers import rpc_client
 from tunery.workers.measurers.host import feature_corrections
 from tunery.workers.messages import Address
@@ -71,7 +71,7 @@ ADD_REVERSED = ADD.replace("y[i]", "y[99 - i]")
     [
         (REVERSE, ADD_REVERSED, None),
         (REVERSE.replace("100", "99"), ADD_REVERSED, "1 of 100 values of out are wrong"),
-        (REVERSE + "packed[100] = 0;", ADD_REVERSED, "outside its packed weights"),
+        (REVERSE + "packed[100] = 0;", ADD_REVERSED, "wrote outside y"),
         (REVERSE, ADD_REVERSED + "y[0] = 9;", "to or outside its packed weights"),
         (REVERSE + "plain[0] = 9;", ADD_REVERSED, "changed its input y"),
     ],
@@ -86,7 +86,7 @@ def test_a_session_is_replaced_before_it_grows(add_cases, tmp_path, monkeypatch)
     monkeypatch.setattr(rpc_client, "CALLS_PER_SESSION", 2)
     with contextlib.closing(WarmParent(1, threading.Event())) as parent:
         server = Child(parent)
-        port = server.call("tunery.workers.measurers.cpu:start", "key", 1, timeout=60)
+        port = server.call("tunery.workers.measurers.host:start", "key", 1, timeout=60)
         listener = psutil.Process(server.call("os:getpid", timeout=60))
         binary, sessions = compile_kernel(tmp_path, ADD), set()
         for _ in range(3):
@@ -102,7 +102,7 @@ def test_cases_are_uploaded_to_a_measurer_that_cannot_read_them(
     monkeypatch.setattr(rpc_client, "CHUNK_BYTES", 500)
     with contextlib.closing(WarmParent(1, threading.Event())) as parent:
         server = Child(parent)
-        port = server.call("tunery.workers.measurers.cpu:start", "key", 1, timeout=60)
+        port = server.call("tunery.workers.measurers.host:start", "key", 1, timeout=60)
         monkeypatch.chdir(tmp_path)
         cases = Path(shutil.copy(add_cases, "elsewhere.npz"))
         address = Address("127.0.0.1", port, "key")
@@ -129,10 +129,9 @@ def dot_product(length, dtype, order=lambda k, length: k, terms=None):
     ("length", "dtype"),
     [(1000, "float32"), (1 << 20, "float32"), (4096, "float16"), (512, "bfloat16")],
 )
-def test_a_sum_may_be_reordered_but_not_lose_terms(workshop, tmp_path, length, dtype):
+def test_a_sum_may_be_reordered_but_not_lose_terms(workshop, length, dtype):
     def verdict(function):
-        build_library(as_looked_up(function), HOST).write_to_file(str(tmp_path / "kernel.o"))
-        binary = Binary(_link(tmp_path / "kernel.o").read_bytes())
+        binary = Binary(linked(build_library(as_looked_up(function), HOST)))
         return workshop.measurer.check(cases, 60, binary.encode())
 
     function = workshop.load(parse_workload(tir_workload(dot_product(length, dtype))))

@@ -45,7 +45,8 @@ def tune(
         ),
     ],
     target: Annotated[
-        str | None, typer.Option(help="cpu (the default), a TVM tag, or TVM's target JSON.")
+        str | None,
+        typer.Option(help="cpu (the default), cuda, cuda:sm_90, a TVM tag, or TVM's target JSON."),
     ] = None,
     trials: Annotated[
         int | None, typer.Option(help="Stop after this many candidates. 0 times nothing.")
@@ -85,10 +86,59 @@ def serve(
         server.serve(_settings(), host, port, announce)
 
 
+@app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def measurer(context: typer.Context) -> None:
+    """Check and time kernels on this machine's NVIDIA GPU."""
+    from tunery.measurer import main  # it has its own parser, for machines without Typer
+
+    raise typer.Exit(main(context.args))
+
+
+@app.command()
+def pack(
+    workloads: Annotated[
+        list[str], typer.Argument(help="One or more, each as tune takes it.", show_default=False)
+    ],
+    target: Annotated[str, typer.Option(help="Such as cuda:sm_90.", show_default=False)],
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("pack.zip"),
+    trials: Annotated[int, typer.Option(min=1, max=1000, help="Candidates a workload.")] = 24,
+    peer_samples: Annotated[
+        int, typer.Option(min=0, max=1000, help="Samples of MetaSchedule's space a workload.")
+    ] = 8,
+    seed: Annotated[int, typer.Option(help="Seeds the choice of candidates.")] = 0,
+    python: Annotated[
+        str | None, typer.Option(help="That machine's version, such as 3.12, if not this one's.")
+    ] = None,
+) -> None:
+    """Build candidates into one file, which checks and times them on a machine with no network."""
+    from tunery.cli.packs import make
+    from tunery.cli.request import build_request, split_workloads
+
+    with _reporting_errors():
+        options = {"target": target, "trials": trials, "seed": seed}
+        requests = [build_request(words, options) for words in split_workloads(workloads)]
+        make(requests, _settings(), out.expanduser(), peer_samples, python)
+
+
+@app.command("import")
+def import_results(
+    results: Annotated[str, typer.Argument(help="What a pack wrote.", show_default=False)],
+) -> None:
+    """Store the results of a pack as measured trials."""
+    from tunery.cli.packs import store_results
+
+    with _reporting_errors():
+        store_results(results, _settings())
+
+
 def _settings() -> "Settings":
     from pydantic import ValidationError
 
-    from tunery.errors import InvalidError, problems_of
+    from tunery.errors import InvalidError
+    from tunery.problems import problems_of
     from tunery.settings import Settings
 
     try:

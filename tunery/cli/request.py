@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tunery.errors import InvalidError, brief, problems_of, summary_of
+from tunery.errors import InvalidError, brief, summary_of
 from tunery.jobs import MAX_REQUEST_BYTES, JobRequest
+from tunery.problems import problems_of
 from tunery.workloads.catalog import OPERATORS
 from tunery.workloads.fields import fold_keys
 from tunery.workloads.tir import is_tvm_json
@@ -58,7 +59,18 @@ def _from_words(words: Sequence[str]) -> dict[str, str]:
     return workload
 
 
-def _from_file(name: str) -> dict[str, Any]:
+def split_workloads(words: Sequence[str]) -> list[list[str]]:
+    """Each file, and each operator's name, starts another workload."""
+    workloads: list[list[str]] = []
+    for word in words:
+        name = word.strip().split(" ")[0].lower().replace("-", "_")
+        if not workloads or name in OPERATORS or Path(word[:255]).is_file():
+            workloads.append([])
+        workloads[-1].append(word)
+    return workloads
+
+
+def read_json(name: str) -> Any:
     try:
         with (
             contextlib.nullcontext(sys.stdin.buffer)
@@ -71,11 +83,15 @@ def _from_file(name: str) -> dict[str, Any]:
     if len(content) > MAX_REQUEST_BYTES:
         raise InvalidError(f"is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB", name)
     try:
-        data = json.loads(content, object_pairs_hook=_without_repeats)
+        return json.loads(content, object_pairs_hook=_without_repeats)
     except InvalidError as error:
         raise InvalidError(str(error), name) from None
     except (ValueError, RecursionError) as error:
         raise InvalidError(f"is not valid JSON: {summary_of(error)}", name) from None
+
+
+def _from_file(name: str) -> dict[str, Any]:
+    data = read_json(name)
     if not isinstance(data, dict):
         raise InvalidError(f"should hold one workload as a JSON object, not {brief(data)}", name)
     if is_tvm_json(data):

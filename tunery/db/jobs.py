@@ -115,6 +115,7 @@ def _view(row: JobRow) -> Job:
             gflops=row.workload.flops / latency / 1e9 if latency else None,
             timing=Timing(row.best_trial.timing),
             verified=row.best_trial.verified,
+            unverified_because=None if row.best_trial.verified else row.best_trial.cause,
             packs_ahead=packs_ahead(row.best_trial.trace or ""),
             rule=row.best_trial.rule,
             knobs=row.best_trial.knobs,

@@ -95,6 +95,17 @@ class Trials:
         with self._sessions() as session:
             return _intern(session, SetupRow, identity | {"tvm_version": TVM_VERSION}, kind=kind).id
 
+    def device_with_record(self, workload_id: int, target: str) -> str | None:
+        """The model of the device on which a workload's newest record for a target was measured."""
+        query = (
+            select(SetupRow.device)
+            .join(RecordRow)
+            .where(RecordRow.workload_id == workload_id, RecordRow.timing == Timing.MEASURED)
+            .where(SetupRow.target == target)
+        )
+        with self._sessions() as session:
+            return session.scalars(query.order_by(RecordRow.trial_id.desc())).first()
+
     def history(self, task: TaskKey) -> dict[int, Observation]:
         """Every trial of a task, from any job, by id."""
         columns = TrialRow.rule, TrialRow.knobs, TrialRow.fingerprint, TrialRow.comparable_s
@@ -168,6 +179,11 @@ class Trials:
         with self._sessions() as session:
             row = session.get(CostModelRow, (kind, FEATURE_VERSION))
             return row.model if row else None
+
+    def cost_model_examples(self, kind: str) -> int:
+        query = select(CostModelRow.examples).filter_by(kind=kind, feature_version=FEATURE_VERSION)
+        with self._sessions() as session:
+            return session.scalar(query) or 0
 
     def save_cost_model(self, kind: str, model: bytes, examples: int) -> None:
         row = CostModelRow(

@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunery.errors import Problem, brief
+from tunery.errors import brief
 from tunery.jobs import MAX_REQUEST_BYTES
+from tunery.problems import Problem
 from tunery.service.errors import error_response
 
 OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")

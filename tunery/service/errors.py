@@ -14,11 +14,10 @@ from tunery.errors import (
     ConflictError,
     InvalidError,
     NotFoundError,
-    Problem,
     TuneryError,
-    problems_of,
     summary_of,
 )
+from tunery.problems import Problem, problems_of
 
 MAX_PROBLEMS = 20
 
@@ -46,7 +45,9 @@ def error_response(
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(TuneryError)
     def refused(_: Request, error: TuneryError) -> Response:
-        return error_response(_STATUS.get(type(error), 503), [error.problem])
+        return error_response(
+            _STATUS.get(type(error), 503), [Problem(field=error.field, cause=error.cause)]
+        )
 
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> Response:

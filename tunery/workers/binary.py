@@ -13,13 +13,15 @@ class Binary:
 
     code: bytes
     packed: dict[int, TensorSpec] = field(default_factory=dict)  # by argument position
+    device_code: bytes = b""  # a GPU's kernels, which `code` launches
 
     def encode(self) -> bytes:
-        header = [[position, vars(spec)] for position, spec in self.packed.items()]
-        return json.dumps(header).encode() + b"\n" + self.code
+        packed = [[position, vars(spec)] for position, spec in self.packed.items()]
+        return json.dumps([len(self.code), packed]).encode() + b"\n" + self.code + self.device_code
 
     @classmethod
     def decode(cls, encoded: bytes) -> Self:
         header, _, code = bytes(encoded).partition(b"\n")
-        packed = {position: TensorSpec.from_json(spec) for position, spec in json.loads(header)}
-        return cls(code, packed)
+        length, specs = json.loads(header)
+        packed = {position: TensorSpec.from_json(spec) for position, spec in specs}
+        return cls(code[:length], packed, code[length:])

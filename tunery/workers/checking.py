@@ -8,9 +8,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from tunery.workloads import nibbles
 from tunery.workloads.tensors import FLOAT_DTYPES, Array, TensorSpec
 
 _PARTS = ("initial", "expected", "tolerance")
+
+
+class WrongError(Exception):
+    """A kernel has failed a case. The message says how."""
 
 
 @dataclass
@@ -21,6 +26,9 @@ class Case:
     expected: dict[int, Array] = field(default_factory=dict)
     tolerance: dict[int, Array] = field(default_factory=dict)  # where missing, results are exact
 
+    def memory(self, index: int, spec: TensorSpec, high: bool) -> Array:
+        return starting_bytes(spec, self.initial.get(index, poison(spec.dtype, high)))
+
 
 def poison(dtype: str, high: bool) -> Array:
     """A value that ruins any result that it leaks into.
@@ -30,8 +38,24 @@ def poison(dtype: str, high: bool) -> Array:
     """
     if dtype == "bool":
         return np.array(high)
-    limits = ml_dtypes.finfo(dtype) if dtype in FLOAT_DTYPES else np.iinfo(dtype)
+    limits = ml_dtypes.finfo(dtype) if dtype in FLOAT_DTYPES else ml_dtypes.iinfo(dtype)
     return np.array(limits.max if high else limits.min, dtype)
+
+
+def starting_bytes(spec: TensorSpec, value: Array) -> Array:
+    """An argument's memory, from its initial value or its poison."""
+    array = np.ascontiguousarray(np.broadcast_to(value, spec.shape or (1,))).reshape(-1)
+    return nibbles.pack(array) if spec.dtype == "int4" else array.view(np.uint8)
+
+
+def fault(case: Case, index: int, spec: TensorSpec, memory: Array) -> str | None:
+    """What is wrong with an argument's bytes after a run, if anything is."""
+    if index in case.expected:
+        actual = memory.view(spec.dtype).reshape(spec.shape)
+        return mismatch(spec, actual, case.expected[index], case.tolerance.get(index))
+    if not np.array_equal(memory, starting_bytes(spec, case.initial[index])):
+        return f"the kernel changed its input {spec.name}"
+    return None
 
 
 def mismatch(
@@ -64,8 +88,8 @@ def save_cases(path: Path, arguments: Sequence[TensorSpec], cases: Sequence[Case
 
 
 def _portable(array: Array) -> Array:
-    """NumPy's files do not know bfloat16."""
-    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    """NumPy's files do not know bfloat16 or int4."""
+    return array.view(f"u{array.itemsize}") if array.dtype.name in ("bfloat16", "int4") else array
 
 
 def load_cases(path: Path) -> tuple[list[TensorSpec], list[Case]]:

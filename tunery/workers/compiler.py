@@ -1,4 +1,4 @@
-"""The worker's side of `compiling`: each call spread over the build processes."""
+"""The worker's side of `compiling` and `building`: each call spread over the build processes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,8 @@ from tunery.search.strategy import Variation
 from tunery.workers.messages import TaskSpec, Verdict
 from tunery.workers.processes import ChildError, Pool
 
-_MODULE = "tunery.workers.compiling"
+_COMPILING = "tunery.workers.compiling"
+_BUILDING = "tunery.workers.building"
 
 # Leaders are raced again later, and their builds are the slow ones.
 KEPT_BINARIES = 128
@@ -31,7 +32,7 @@ class Compiler:
                 return RuleOffer(rule, declined=f"the rule failed on this function: {error}")
             return offer
 
-        names = self._pool.call(f"{_MODULE}:rule_names", timeout=self._timeout)
+        names = self._call("rule_names")
         return self._pool.map(ask, names)
 
     def vary(self, variations: Sequence[Variation]) -> list[Proposal]:
@@ -60,12 +61,21 @@ class Compiler:
 
         return self._pool.map(schedule, proposals)
 
+    def replay(self, proposal: Proposal, trace: str) -> Candidate | Unschedulable:
+        try:
+            candidate: Candidate = self._call("replay", proposal, trace)
+        except ChildError as error:
+            return Unschedulable(proposal, f"its trace does not apply: {error}")
+        return candidate
+
     def build(self, traces: Sequence[str], link: bool = True) -> list[bytes | Verdict]:
         """Each trace's binary, or why it has none."""
 
         def build(trace: str) -> bytes | Verdict:
             try:
-                return self._binaries.get((trace, link)) or self._call("build", trace, link)
+                return self._binaries.get((trace, link)) or self._call(
+                    "build", trace, link, module=_BUILDING
+                )
             except ChildError as error:
                 return Verdict(TrialStatus.BUILD_FAILED, f"the build failed: {error}")
 
@@ -76,7 +86,7 @@ class Compiler:
         self._binaries = dict(list(self._binaries.items())[-KEPT_BINARIES:])
         return results
 
-    def _call(self, function: str, *arguments: object) -> Any:
+    def _call(self, function: str, *arguments: object, module: str = _COMPILING) -> Any:
         return self._pool.call(
-            f"{_MODULE}:{function}", self._spec, *arguments, timeout=self._timeout
+            f"{module}:{function}", self._spec, *arguments, timeout=self._timeout
         )

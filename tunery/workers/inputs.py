@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from tunery.workloads.tensors import FLOAT_DTYPES, Array, TensorSpec, epsilon
@@ -32,19 +33,21 @@ def draw(
         return np.asarray(unit * (style.high - style.low) + style.low, spec.dtype)
     if spec.dtype == "bool":
         return np.asarray(random.random(spec.shape) < 0.5)
-    limits = np.iinfo(spec.dtype)
+    limits = ml_dtypes.iinfo(spec.dtype)
     low, high = int(limits.min), int(limits.max)
     if index_limit:
         low, high = 0, min(high, index_limit - 1)
     elif style.low > 0:
         low, high = 1, 3
-    elif low < 0:
+    elif low < -128:
         low, high = -128, 127  # signed overflow is undefined; unsigned words may hold packed bits
-    return np.asarray(random.integers(low, high, spec.shape, spec.dtype, endpoint=True))
+    drawn_as = "int8" if spec.dtype == "int4" else spec.dtype
+    return np.asarray(random.integers(low, high, spec.shape, drawn_as, endpoint=True), spec.dtype)
 
 
-def small_integers(random: np.random.Generator, spec: TensorSpec) -> Array:
-    return np.asarray(random.integers(-1, 2, spec.shape, np.int8), spec.dtype)
+def small_integers(random: np.random.Generator, spec: TensorSpec, zeros: bool) -> Array:
+    steps = random.integers(0, 3 if zeros else 2, spec.shape, np.int8)
+    return np.asarray(steps * (1 if zeros else 2) - 1, spec.dtype)
 
 
 def nudged(random: np.random.Generator, array: Array, size: float) -> Array:

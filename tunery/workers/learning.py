@@ -13,6 +13,9 @@ EXAMPLES_PER_OTHER_TASK = 40
 OTHER_WEIGHT = 0.3
 # Retrain once the task's trials have grown by this factor.
 GROWTH = 1.1
+# Where no model ships, the rules' own order of guesses holds until one of these is reached.
+FEWEST_OWN_TRIALS = 12
+FEWEST_EXAMPLES = 400
 
 
 class Learner:
@@ -27,7 +30,7 @@ class Learner:
         self._trained_on = 0
 
     def scorer(self, trial_count: int) -> Scorer | None:
-        if not self._guided:
+        if not self._guided or self._knows_too_little(trial_count):
             return None
         if trial_count > GROWTH * self._trained_on:
             self.retrain(trial_count)
@@ -35,6 +38,13 @@ class Learner:
             saved = self._trials.cost_model(self._kind)
             self._ranker = Ranker.from_bytes(saved) if saved else Ranker.pretrained(self._kind)
         return self._ranker.scores if self._ranker else None
+
+    def _knows_too_little(self, trial_count: int) -> bool:
+        return (
+            trial_count < FEWEST_OWN_TRIALS
+            and Ranker.pretrained(self._kind) is None
+            and self._trials.cost_model_examples(self._kind) < FEWEST_EXAMPLES
+        )
 
     def retrain(self, trial_count: int) -> None:
         if trial_count == self._trained_on or not self._guided:

@@ -1,11 +1,19 @@
 """Plain data that passes between the worker and its children."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
 
-from tunery.jobs import TrialStatus
-from tunery.search.hardware import Cpu
+from tunery.search.hardware import Cpu, Gpu, Machine
 from tunery.workloads.function import Function
+
+
+class TrialStatus(StrEnum):
+    OK = "ok"
+    BUILD_FAILED = "build_failed"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    WRONG = "wrong"
 
 
 class Address(NamedTuple):
@@ -22,8 +30,13 @@ class DeviceInfo:
     model: str
     threads: int
     target: str  # JSON, as are all targets here
-    l1_bytes: int
-    l2_bytes: int
+    l1_bytes: int = Cpu.l1_bytes
+    l2_bytes: int = Cpu.l2_bytes
+    gpu: Gpu | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return replace(cls(**data), gpu=Gpu(**data["gpu"]) if data["gpu"] else None)
 
 
 @dataclass(frozen=True)
@@ -31,15 +44,20 @@ class ResolvedTarget:
     description: str
     target: str
     kind: str
-    cpu: Cpu | None  # None where there are no rules for the kind
+    machine: Machine | None  # None where there are no rules for the kind
     device: DeviceInfo | None  # None where no attached measurer can run its code
+
+    @property
+    def threads(self) -> int:
+        """One thread of the host launches a GPU's kernels."""
+        return self.machine.threads if isinstance(self.machine, Cpu) else 1
 
 
 @dataclass(frozen=True)
 class TaskSpec:
     function: Function
     target: str
-    cpu: Cpu
+    machine: Machine
 
 
 @dataclass(frozen=True)

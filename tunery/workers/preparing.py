@@ -1,6 +1,7 @@
 """Working out what a target means here. Runs in a child process."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from tvm.target import Target, codegen
@@ -8,6 +9,7 @@ from tvm.target import Target, codegen
 from tunery.errors import InvalidError, brief, summary_of
 from tunery.search.hardware import Cpu, vector_unit
 from tunery.targets import HOST_CPU, TargetSpec, target_text
+from tunery.workers.cuda_targets import resolve_cuda, runs_on
 from tunery.workers.messages import DeviceInfo, ResolvedTarget
 
 # LLVM lists these among a CPU's features, but they are hints and need no instruction.
@@ -18,10 +20,15 @@ _TUNING_NAMES = ("fusion", "vzeroupper", "allow-light", "sbb-dep", "faster-", "b
 _REFUSED_OPTIONS = ("cl-opt", "llvm-options", "libs", "fast-math")
 
 
-def resolve_target(requested: TargetSpec, device: DeviceInfo) -> ResolvedTarget:
+def resolve_target(
+    requested: TargetSpec, device: DeviceInfo, attached: Sequence[DeviceInfo]
+) -> ResolvedTarget:
+    """`device` is this machine's CPU."""
     target = _parse(json.loads(device.target) if requested == HOST_CPU else requested)
     config = json.loads(str(target))
     description = target_text(requested)
+    if target.kind.name == "cuda":
+        return _resolve_cuda(requested, config, attached)
     if target.kind.name != "llvm":
         return ResolvedTarget(description, target_text(config), target.kind.name, None, None)
 
@@ -38,6 +45,21 @@ def resolve_target(requested: TargetSpec, device: DeviceInfo) -> ResolvedTarget:
     return ResolvedTarget(
         description, target_text(config), "cpu", cpu, device if runs_here else None
     )
+
+
+def _resolve_cuda(
+    requested: TargetSpec, config: dict[str, Any], attached: Sequence[DeviceInfo]
+) -> ResolvedTarget:
+    """TVM fills in an arch and limits of its own, so only what the user wrote counts."""
+    if isinstance(requested, dict) and "tag" not in requested:
+        given = {option: config[option] for option in requested if option in config}
+    else:
+        given = {option: config[option] for option in ("arch", "host") if option in config}
+    if "host" in given:
+        _parse(given["host"])
+    device = next((device for device in attached if runs_on(given, device)), None)
+    resolved, gpu = resolve_cuda(given, device.gpu if device else None)
+    return ResolvedTarget(target_text(requested), target_text(resolved), "cuda", gpu, device)
 
 
 def _parse(config: TargetSpec) -> Any:

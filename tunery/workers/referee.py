@@ -8,7 +8,7 @@ from tunery.db.leases import Champion, Progress
 from tunery.db.trials import NewTrial, StoredRecord, Trials
 from tunery.jobs import TrialStatus
 from tunery.workers.compiler import Compiler
-from tunery.workers.measurers.local import LocalMeasurer, MeasurerError
+from tunery.workers.measurers.client import Measurer, MeasurerError
 from tunery.workers.messages import Verdict
 
 # A candidate this many times slower than the best, and over the minimum, is stopped.
@@ -40,7 +40,7 @@ class Pacer:
 
 class Referee:
     def __init__(
-        self, measurer: LocalMeasurer, compiler: Compiler, trials: Trials, cases: Path, limit: float
+        self, measurer: Measurer, compiler: Compiler, trials: Trials, cases: Path, limit: float
     ) -> None:
         """`limit` is how long one run may take while there is no best to compare with."""
         self._measurer = measurer

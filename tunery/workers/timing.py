@@ -6,11 +6,14 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tunery.workers.inputs import INPUT_STYLES, draw
-from tunery.workloads.operator import Operator
+
+if TYPE_CHECKING:  # measurers use this module, and have no pydantic
+    from tunery.workloads.operator import Operator
 
 # Runs are timed in windows at least this long.
 WINDOW_SECONDS = 0.002
@@ -20,6 +23,13 @@ NUMPY_SECONDS = 0.6
 def typical(windows: Sequence[float]) -> float:
     """The lower quartile: other work on the machine only ever adds time."""
     return float(np.quantile(windows, 0.25))
+
+
+def format_time(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= scale:
+            return f"{seconds / scale:.4g} {unit}"
+    return f"{seconds / 1e-9:.4g} ns"
 
 
 def pin_threads() -> None:
@@ -38,7 +48,7 @@ def pin_threads() -> None:
         os.sched_setaffinity(thread, {core})
 
 
-def time_numpy(operator: Operator) -> float:
+def time_numpy(operator: "Operator") -> float:
     """Run it in a process of its own: OpenBLAS's threads and TVM's both spin when idle."""
     random = np.random.default_rng(0)
     inputs = [draw(random, spec, INPUT_STYLES[1]) for spec in operator.inputs()]

@@ -9,16 +9,19 @@ from functools import cached_property
 from pathlib import Path
 from random import Random
 
+from tunery.cuda.launches import too_large_to_emulate
 from tunery.db.leases import Champion, Progress
 from tunery.db.store import Store
-from tunery.db.trials import NewTrial, StoredRecord, TaskKey
+from tunery.db.trials import NewTrial, StoredRecord
 from tunery.jobs import Job, RuleReport, Timing, TrialStatus
 from tunery.search.candidates import Candidate, Observation
+from tunery.search.hardware import Gpu
 from tunery.search.strategy import Pick, Round, Search
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
-from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
+from tunery.workers.messages import ResolvedTarget, Verdict
 from tunery.workers.referee import FINAL_RACE_SECONDS, RACE_SECONDS, Entrant, Pacer, Referee
+from tunery.workers.tasks import stored_task
 from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import Workload
 from tunery.workloads.function import Function
@@ -53,32 +56,37 @@ class Tuning:
         settings: Settings,
         guided: bool,
     ) -> None:
-        assert target.cpu is not None
         self._job_id = job.id
         self._operator = workload if isinstance(workload, Operator) else None
-        self._runnable = target.device is not None
+        self._measurer = workshop.measurer_for(target)
         self._trials = store.trials
         self._workshop = workshop
         self._run_timeout = settings.run_timeout
-        title = job.title if self._operator else function.title
-        workload_id, self._function = store.trials.intern_workload(
-            function, title, job.workload if self._operator else None
-        )
-        model = target.device.model if target.device else None
-        setup_id = store.trials.intern_setup(target.kind, target.target, model, target.cpu.threads)
-        self.task = TaskKey(workload_id, setup_id)
-        self._compiler = workshop.compiler(TaskSpec(self._function, target.target, target.cpu))
+        self.task, self._spec = stored_task(store.trials, workload, function, target)
+        self._function = self._spec.function
+        self._compiler = workshop.compiler(self._spec)
         offers = self._compiler.offers(store.trials.precedents(self.task, PRECEDENTS))
         self.rules = [RuleReport(rule=offer.rule, declined=offer.declined) for offer in offers]
         self._search = Search(self._compiler, offers)
         self._learner = Learner(store.trials, target.kind, self.task, guided)
         self._seconds_per_trial: float | None = None
 
+    @property
+    def _on_gpu(self) -> bool:
+        return isinstance(self._spec.machine, Gpu)
+
     def close(self) -> None:
         if "_cases" in vars(self):
             self._cases.unlink(missing_ok=True)
 
     def advance(self, job: Job, slice_start: float) -> Progress:
+        try:
+            return self._advance(job, slice_start)
+        finally:
+            if self._measurer:
+                self._measurer.release()
+
+    def _advance(self, job: Job, slice_start: float) -> Progress:
         progress = Progress()
         record = self._trials.record(self.task)
         if job.trials == 0:
@@ -106,7 +114,8 @@ class Tuning:
     @cached_property
     def _referee(self) -> Referee:
         limit = max(self._run_timeout, SLOWEST_OPERATION * self._function.flops)
-        return Referee(self._workshop.measurer, self._compiler, self._trials, self._cases, limit)
+        assert self._measurer is not None
+        return Referee(self._measurer, self._compiler, self._trials, self._cases, limit)
 
     def _round_size(self, job: Job, deadline: float) -> int:
         """As many as fit a slice and the budgets. The first round is short, and always runs."""
@@ -169,7 +178,7 @@ class Tuning:
 
     def _build(self, picks: Sequence[Pick]) -> Iterator[tuple[NewTrial, bytes | None]]:
         traces = [pick.candidate.trace for pick in picks if isinstance(pick.candidate, Candidate)]
-        binaries = iter(self._compiler.build(traces, link=self._runnable))
+        binaries = iter(self._compiler.build(traces, link=self._measurer is not None))
         for pick in picks:
             if isinstance(pick.candidate, Candidate):
                 built = next(binaries)
@@ -204,13 +213,13 @@ class Tuning:
             ]
             progress.speed_vs_numpy = self._speed_vs_numpy(winner, latency)
         if not progress.champion and not has_record:
-            progress.error = _no_result(progress)
+            progress.error = self._no_result(progress)
         self._learner.retrain(len(history))
         progress.finished = True
 
     def _speed_vs_numpy(self, winner: Entrant, before_s: float) -> float | None:
         """NumPy is timed between two timings of the winner, since the machine's speed drifts."""
-        if self._operator is None or not self._operator.in_numpy():
+        if self._operator is None or not self._operator.in_numpy() or self._on_gpu:
             return None
         numpy_s = self._workshop.time_numpy(self._operator)
         after_s = numpy_s and self._referee.time(winner)
@@ -221,24 +230,47 @@ class Tuning:
         if stored := self._trials.record(self.task, Timing.NONE):
             progress.champion = Champion(stored.trial_id, None, Timing.NONE)
             return
-        guesses = self._search.ranked_guesses(self._learner.scorer(0))
+        guesses = self._search.best_guesses_first(self._learner.scorer(0))
         with ThreadPoolExecutor(1) as background:
             # The reference is computed during the first build, which takes only one core.
-            referee = background.submit(lambda: self._referee) if self._runnable else None
+            obstacle = background.submit(self._prepare_check)
             for pick in itertools.chain(guesses, self._last_resorts()):
                 [(trial, binary)] = self._build([pick])
                 progress.trials.append(trial)
-                if binary is None:
-                    continue
-                if not referee or referee.result().passes(Entrant(trial, binary), progress):
+                if binary is not None and self._passes(trial, binary, obstacle.result(), progress):
                     progress.champion = Champion(trial, None, Timing.NONE)
                     return
-        progress.error = _no_result(progress)
+        progress.error = self._no_result(progress)
+
+    def _prepare_check(self) -> str | None:
+        """Make the cases, or say why no kernel can be checked."""
+        if not self._measurer:
+            if not self._on_gpu:
+                return "no attached measurer can run it"
+            if excess := too_large_to_emulate(self._function):
+                return excess
+        self._cases  # noqa: B018 (makes them, once)
+        return None
+
+    def _passes(
+        self, trial: NewTrial, binary: bytes, obstacle: str | None, progress: Progress
+    ) -> bool:
+        """One that cannot be checked passes unverified, and keeps the reason."""
+        if self._measurer:
+            return self._referee.passes(Entrant(trial, binary), progress)
+        assert isinstance(trial.candidate, Candidate)
+        outcome = obstacle or self._workshop.emulate(self._spec, trial.candidate.trace, self._cases)
+        if isinstance(outcome, str):
+            trial.cause = outcome
+        else:
+            trial.status, trial.cause, trial.verified = outcome.status, outcome.cause, outcome.ok
+        return trial.status == TrialStatus.OK
 
     def _last_resorts(self) -> Iterator[Pick]:
         yield from map(Pick, self._compiler.schedule(self._search.last_resorts))
 
-
-def _no_result(progress: Progress) -> str:
-    cause = progress.trials[-1].cause if progress.trials else "no rule applies"
-    return f"no schedule worked, not even the function as written: {cause}"
+    def _no_result(self, progress: Progress) -> str:
+        if progress.trials:
+            return f"no schedule worked, not even the last resort: {progress.trials[-1].cause}"
+        reasons = "; ".join(f"{r.rule}: {r.declined}" for r in self.rules if r.declined)
+        return f"no rule applies ({reasons})"

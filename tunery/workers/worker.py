@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 import uuid
@@ -16,7 +17,9 @@ from tunery.errors import TuneryError, summary_of
 from tunery.jobs import Job
 from tunery.settings import Settings
 from tunery.workers.cpu_lock import cpu_lock
+from tunery.workers.measurers.client import MeasurerLostError
 from tunery.workers.processes import AbortedError, WarmParentLostError
+from tunery.workers.tasks import check_buildable
 from tunery.workers.tuning import Tuning
 from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import parse_workload
@@ -25,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.5
 HEARTBEAT_SECONDS = 0.5
+LOOK_SECONDS = 2.0
 
 
 class NoMeasurerError(Exception):
@@ -48,6 +52,7 @@ class Worker:
         self._wake = threading.Event()
         self._workshop = workshop
         self._tunings: dict[str, Tuning] = {}
+        self._next_look = math.inf  # for new measurers, once a job has been parked
 
     def wake(self) -> None:
         """A job has been queued."""
@@ -67,6 +72,8 @@ class Worker:
             self._wake.clear()
             try:
                 self._forget_finished()
+                if self._measurers_have_changed():
+                    leases.unpark_all()
                 turns = (Lease(job_id, self.token) for job_id in leases.next_in_turn())
                 if lease := next(filter(leases.take, turns), None):
                     with self._holding(lease):
@@ -78,6 +85,13 @@ class Worker:
         for job_id in self._tunings:
             if leases.take(lease := Lease(job_id, self.token)):
                 leases.release(lease, requeue=True)
+
+    def _measurers_have_changed(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        changed = self._workshop.attached.has_newcomer()
+        self._next_look = math.inf if changed else time.monotonic() + LOOK_SECONDS
+        return changed
 
     def run_job(self, job_id: str) -> None:
         """Run one job and no other, until it finishes or the worker is stopped."""
@@ -131,10 +145,18 @@ class Worker:
         leases = self._store.leases
         try:
             return self._advance(lease)
+        except MeasurerLostError:
+            # The slice is dropped. The next one looks for a measurer again, and waits if need be.
+            logger.warning("job %s: its measurer has gone", lease.job_id)
+            return self._tunings.pop(lease.job_id).close()
         except NoMeasurerError as missing:
             if may_wait:
+                self._next_look = min(self._next_look, time.monotonic() + LOOK_SECONDS)
                 return leases.park(lease, str(missing))
-            cause = f"target: it needs {missing}, and none is attached"
+            cause = (
+                f"target: it needs {missing}, and none is attached; start tunery measurer on a "
+                "machine with that device, or ask for 0 trials"
+            )
         except TuneryError as error:
             cause = str(error)
         except (AbortedError, LeaseLostError, WarmParentLostError, OperationalError):
@@ -164,12 +186,11 @@ class Worker:
     def _tuning(self, job: Job) -> Tuning:
         if job.id not in self._tunings:
             workload = parse_workload(self._store.leases.workload_request(job.id))
-            function = self._workshop.load(workload)
             target = self._workshop.resolve(job.target)
+            function = self._workshop.load(workload, on_gpu=target.kind == "cuda")
             if target.device is None and job.trials != 0:
                 raise NoMeasurerError(f"a measurer for {target.description}")
-            if target.cpu is None:
-                raise TuneryError(f"there are no schedule rules for {target.kind}", "target")
+            check_buildable(function, target)
             if len(self._tunings) >= JOBS_TAKING_TURNS:
                 self._tunings.pop(next(iter(self._tunings))).close()
             self._tunings[job.id] = Tuning(

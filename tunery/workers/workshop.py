@@ -5,11 +5,12 @@ from pathlib import Path
 
 from tunery.errors import InvalidError, TuneryError
 from tunery.settings import Settings
-from tunery.targets import TargetSpec, target_text
+from tunery.targets import HOST_CPU, TargetSpec, target_text
 from tunery.workers.compiler import Compiler
 from tunery.workers.inputs import INPUT_STYLES
-from tunery.workers.measurers.local import LocalMeasurer
-from tunery.workers.messages import ResolvedTarget, TaskSpec
+from tunery.workers.measurers.attached import Attached
+from tunery.workers.measurers.client import LocalMeasurer, Measurer
+from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
 from tunery.workers.processes import (
     ChildCrashedError,
     ChildError,
@@ -25,6 +26,7 @@ from tunery.workloads.operator import Operator
 MAX_BUILD_PROCESSES = 16
 BUILD_MEMORY_BYTES = 4 << 30
 NUMPY_TIMEOUT = 5
+EMULATOR_TIMEOUT = 120
 
 
 class Workshop:
@@ -40,6 +42,7 @@ class Workshop:
         self._parent = WarmParent(threads, self.abort)
         self.pool = Pool(self._parent, min(threads, MAX_BUILD_PROCESSES), BUILD_MEMORY_BYTES)
         self.measurer = LocalMeasurer(self._parent, threads)
+        self.attached = Attached(self._parent, self._settings)
 
     def restart(self) -> None:
         self.close()
@@ -51,13 +54,14 @@ class Workshop:
     def compiler(self, spec: TaskSpec) -> Compiler:
         return Compiler(self.pool, spec, self._settings.build_timeout)
 
-    def load(self, workload: Workload) -> Function:
+    def load(self, workload: Workload, on_gpu: bool = False) -> Function:
         try:
             function: Function = call_once(
                 self._parent,
                 "tunery.workloads.loading:load",
                 workload,
                 self._settings.max_tensor_bytes,
+                on_gpu,
                 timeout=self._settings.build_timeout,
                 memory_limit=BUILD_MEMORY_BYTES,
             )
@@ -66,17 +70,35 @@ class Workshop:
         return function
 
     def resolve(self, target: TargetSpec) -> ResolvedTarget:
+        attached = [] if target == HOST_CPU else self.attached.devices()
         try:
             resolved: ResolvedTarget = call_once(
                 self._parent,
                 "tunery.workers.preparing:resolve_target",
                 target,
                 self.measurer.device,
+                attached,
                 timeout=self._settings.build_timeout,
             )
         except ChildError as error:
             raise InvalidError(f"TVM cannot use {target_text(target)}: {error}", "target") from None
         return resolved
+
+    def measurer_for(self, target: ResolvedTarget) -> Measurer | None:
+        if target.device is None:
+            return None
+        return self.measurer if target.kind == "cpu" else self.attached.measurer_of(target.device)
+
+    def emulate(self, spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
+        """The host emulator's verdict on a GPU kernel, or why it has none."""
+        name = "tunery.workers.building:emulate"
+        try:
+            verdict: Verdict | str = call_once(
+                self._parent, name, spec, trace, cases, timeout=EMULATOR_TIMEOUT
+            )
+        except ChildError as error:
+            return f"the host emulator failed: {error}"
+        return verdict
 
     def make_cases(self, name: str, function: Function, operator: Operator | None) -> Path:
         """Write the cases that the function's kernels must pass. The caller deletes the file."""

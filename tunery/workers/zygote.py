@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from tunery.errors import TuneryError, summary_of
+from tunery.lean import hide_pytorch
 
 PRELOADED = (
-    "tunery.workers.compiling",
-    "tunery.workers.measurers.cpu",
+    "tunery.workers.building",
+    "tunery.workers.measurers.host",
     "tunery.workers.measurers.rpc_client",
     "tunery.workers.preparing",
     "tunery.workers.reference",
@@ -33,6 +34,7 @@ def main(control: Connection, scratch: Path) -> NoReturn:
     children: set[int] = set()
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        hide_pytorch()
         for module in PRELOADED:
             importlib.import_module(module)
         gc.freeze()  # or the first collection in each child copies every page

@@ -1,165 +1,73 @@
-"""The CPU measurer: a TVM RPC server whose sessions check kernels and time them.
+"""A CPU, as a measurer's device."""
 
-Each session is a process of its own, so a kernel that crashes or hangs ends only that.
-"""
-
-import contextlib
-import dataclasses
-import itertools
-import json
-import math
-import socket
-import tempfile
-import threading
+import platform
+import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tvm
 
-from tunery.errors import summary_of
-from tunery.jobs import TrialStatus
-from tunery.tvm_compat import serve_rpc, settle_threads, use_threads
-from tunery.workers.binary import Binary
-from tunery.workers.checking import load_cases
-from tunery.workers.measurers.cpu_bench import Bench, Kernel, WrongError
-from tunery.workers.measurers.host import describe_host
-from tunery.workers.messages import Verdict
-from tunery.workers.timing import typical
+from tunery.runtime_compat import settle_threads, tensor_over, use_threads
+from tunery.workers.measurers.bench import Argument, Device
+from tunery.workers.messages import DeviceInfo
+from tunery.workers.timing import WINDOW_SECONDS
+from tunery.workloads.tensors import Array, TensorSpec
 
-FUNCTIONS = ("describe", "last_exit", "find_cases", "receive_cases", "check", "measure", "race")
-KEPT_CASE_FILES = 16
-WINDOWS = 7
-CUTOFF_FACTOR = 2
-# Roughly what one kernel's timing may cost before it gets fewer windows.
-TIMING_SECONDS = 0.2
+ALIGNMENT = 64
 
 
-def start(key: str, threads: int) -> int:
-    """Serve on loopback in the background, and return the port."""
-    use_threads(threads)
-    service = _Service(threads)
-    for name in FUNCTIONS:
-        tvm.register_global_func(f"tunery.{name}", getattr(service, name), override=True)
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    threading.Thread(target=serve_rpc, args=(listener, key, service.note_exit), daemon=True).start()
-    return int(listener.getsockname()[1])
+class CpuDevice(Device):
+    def __init__(self, info: DeviceInfo) -> None:
+        self._info = info
+        use_threads(info.threads)
+
+    def describe(self) -> DeviceInfo:
+        return self._info
+
+    def start_session(self) -> None:
+        settle_threads()
+
+    def argument(self, spec: TensorSpec) -> Argument:
+        return _HostArgument(spec)
+
+    def load(self, library: Path, device_code: bytes) -> Any:
+        return tvm.runtime.load_module(str(library))
+
+    def run(self, function: Any, tensors: list[Any]) -> float:
+        start = time.perf_counter()
+        function(*tensors)
+        return time.perf_counter() - start
+
+    def windows(self, library: Any, tensors: list[Any], count: int) -> list[float]:
+        timer = library.time_evaluator(
+            "main", tvm.cpu(), number=1, repeat=count, min_repeat_ms=round(WINDOW_SECONDS * 1000)
+        )
+        return list(timer(*tensors).results)
 
 
-class _Service:
-    """The functions that a client can call. Each session inherits a copy when it is forked."""
+class _HostArgument(Argument):
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        size = spec.nbytes + 2 * self.GUARD_BYTES
+        memory = np.full(size + ALIGNMENT, self.GUARD_VALUE, np.uint8)
+        self._guarded: Array = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+        self._content = self._guarded[self.GUARD_BYTES : -self.GUARD_BYTES]
+        self.tensor = tensor_over(self._content, spec.shape, spec.dtype)
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._folder = Path(tempfile.mkdtemp())
-        self._last_exit = 0
-        self._loaded: tuple[str, Bench] | None = None
-        self._serial = itertools.count()
+    def write(self, content: Array) -> None:
+        self._content[:] = content
 
-    def note_exit(self, code: int) -> None:
-        self._last_exit = code
-
-    def last_exit(self) -> int:
-        """How the previous session ended: its client saw only that the connection closed."""
-        return self._last_exit
-
-    def describe(self) -> str:
-        return json.dumps(dataclasses.asdict(describe_host(self._threads)))
-
-    def find_cases(self, name: str, clients_path: str) -> bool:
-        """Whether no upload is needed. RPC carries about 25 MB/s, so a shared disk is used."""
-        path = self._cases_path(name)
-        if not path.exists() and Path(clients_path).exists():
-            self._make_room()
-            path.symlink_to(clients_path)
-        return path.exists()
-
-    def receive_cases(self, name: str, offset: int, chunk: bytes, last: bool) -> None:
-        partial = self._folder / "upload"
-        with partial.open("ab" if offset else "wb") as file:
-            file.write(chunk)
-        if last:
-            self._make_room()
-            partial.rename(self._cases_path(name))
-
-    def check(self, cases: str, limit: float, binary: bytes) -> str:
-        """Run every case, with both poisons."""
-        bench = self._bench(cases)
-        with _verdict() as result:
-            kernel = self._load(binary)
-            for case, high in itertools.product(bench.cases, (True, False)):
-                bench.check(kernel, case, high, limit)
-        return _encoded(result[0])
-
-    def measure(self, cases: str, limit: float, binary: bytes, pacer: bytes | None) -> str:
-        """Check on the first case, then time in turns with the pacer, a kernel known to be good.
-
-        A kernel that is far behind the pacer is timed only once.
-        """
-        bench = self._bench(cases)
-        with _verdict() as result:
-            kernel = self._load(binary)
-            first_run = bench.check(kernel, bench.cases[0], True, limit)
-            others = [self._load(pacer)] if pacer else []
-            pace = [bench.windows(other, 1, limit) for other in others]
-            cutoff = CUTOFF_FACTOR * pace[0][0] if pace else math.inf
-            # A first run also pays for page faults and for waking the threads.
-            own = [first_run] if first_run > max(cutoff, 0.02) else bench.windows(kernel, 1, limit)
-            deadline = time.monotonic() + TIMING_SECONDS - 4 * own[0]
-            while own[0] < cutoff and len(own) < WINDOWS and time.monotonic() < deadline:
-                bench.take_turns([*others, kernel], [*pace, own], limit)
-            result[0] = Verdict(TrialStatus.OK, None, *map(typical, [own, *pace]))
-        return _encoded(result[0])
-
-    def race(self, cases: str, limit: float, seconds: float, *binaries: bytes) -> str:
-        bench = self._bench(cases)
-        bench.fill(bench.cases[0], high=True)
-        kernels = [self._load(binary) for binary in binaries]
-        windows: list[list[float]] = [[] for _ in kernels]
-        deadline = time.monotonic() + seconds
-        while len(windows[0]) < 4 or time.monotonic() < deadline:
-            bench.take_turns(kernels, windows, limit)
-        return json.dumps([typical(times) for times in windows])
-
-    def _make_room(self) -> None:
-        stored = sorted(self._folder.glob("*.npz"), key=lambda path: path.lstat().st_mtime)
-        for place, path in enumerate(reversed(stored), 1):
-            if place >= KEPT_CASE_FILES or not path.exists():
-                path.unlink()
-
-    def _cases_path(self, name: str) -> Path:
-        return self._folder / f"{Path(name).stem}.npz"
-
-    def _bench(self, cases: str) -> Bench:
-        if self._loaded is None:
-            settle_threads()
-        if self._loaded is None or self._loaded[0] != cases:
-            self._loaded = None  # frees the last workload's tensors first
-            self._loaded = cases, Bench(*load_cases(self._cases_path(cases)))
-        return self._loaded[1]
-
-    def _load(self, encoded: bytes) -> Kernel:
-        binary = Binary.decode(encoded)
-        # The loader answers a name that it has seen with the library that it loaded then.
-        path = self._folder / f"kernel{next(self._serial)}.so"
-        path.write_bytes(binary.code)
-        try:
-            return Kernel(tvm.runtime.load_module(str(path)), binary.packed)
-        finally:
-            path.unlink()
+    def read_with_guards(self) -> Array:
+        return self._guarded
 
 
-@contextlib.contextmanager
-def _verdict() -> Iterator[list[Verdict]]:
-    result = [Verdict(TrialStatus.OK)]
-    try:
-        yield result
-    except WrongError as error:
-        result[0] = Verdict(TrialStatus.WRONG, str(error))
-    except Exception as error:
-        result[0] = Verdict(TrialStatus.CRASHED, f"the kernel failed: {summary_of(error)}")
+def processor_facts() -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    return dict(re.findall(r"^([^:\n]+?)\s*: (.*)$", text, re.MULTILINE))
 
 
-def _encoded(verdict: Verdict) -> str:
-    return json.dumps(dataclasses.asdict(verdict))
+def model_name(llvm_processor: str) -> str:
+    return f"{processor_facts().get('model name', platform.machine()).strip()} ({llvm_processor})"

@@ -1,23 +1,32 @@
-"""What this machine's CPU is."""
+"""This machine's CPU: what it is, and its measurer."""
 
 import json
-import platform
-import re
+import socket
+import tempfile
+import threading
 from pathlib import Path
 
 from tvm.target import Target, codegen
 
 from tunery.search.hardware import Cpu
+from tunery.workers.measurers import service
+from tunery.workers.measurers.cpu import CpuDevice, model_name, processor_facts
 from tunery.workers.messages import DeviceInfo
 
 # A hypervisor may hide these from a processor that has them, or LLVM may not know the processor.
 _VECTOR_FEATURES = ("avx", "avx2", "fma", "f16c", "avx512f")
 
 
+def start(key: str, threads: int) -> int:
+    """Serve on loopback in the background, and return the port."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    arguments = CpuDevice(describe_host(threads)), listener, key, Path(tempfile.mkdtemp())
+    threading.Thread(target=service.serve, args=arguments, daemon=True).start()
+    return int(listener.getsockname()[1])
+
+
 def describe_host(threads: int) -> DeviceInfo:
-    info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else ""
-    facts = dict(re.findall(r"^([^:\n]+?)\s*: (.*)$", text, re.MULTILINE))
+    facts = processor_facts()
     processor = str(codegen.llvm_get_system_cpu())
     target: dict[str, object] = {
         "kind": "llvm",
@@ -31,7 +40,7 @@ def describe_host(threads: int) -> DeviceInfo:
     caches = _cache_sizes()
     return DeviceInfo(
         kind="cpu",
-        model=f"{facts.get('model name', platform.machine()).strip()} ({processor})",
+        model=model_name(processor),
         threads=threads,
         target=json.dumps(target),
         l1_bytes=caches.get(1, Cpu.l1_bytes),

@@ -7,8 +7,7 @@ from typing import Any
 
 import tvm.rpc
 
-from tunery.jobs import TrialStatus
-from tunery.workers.messages import Address, DeviceInfo, Verdict
+from tunery.workers.messages import Address, DeviceInfo, TrialStatus, Verdict
 from tunery.workers.processes import describe_exit
 
 CHUNK_BYTES = 1 << 20
@@ -21,7 +20,7 @@ _calls: dict[Address, int] = {}
 
 
 def describe(address: Address) -> DeviceInfo:
-    return DeviceInfo(**json.loads(_call(address, "describe")))
+    return DeviceInfo.from_json(json.loads(_call(address, "describe")))
 
 
 def check(address: Address, cases: Path, limit: float, binary: bytes) -> Verdict:

@@ -2,22 +2,17 @@
 
 import contextlib
 import signal
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 
-from tunery.tvm_compat import tensor_over
-from tunery.workers.checking import Case, mismatch, poison
-from tunery.workers.timing import WINDOW_SECONDS
+from tunery.workers.checking import Case, WrongError, fault
+from tunery.workers.messages import DeviceInfo
 from tunery.workloads.tensors import Array, TensorSpec
-
-
-class WrongError(Exception):
-    pass
 
 
 @dataclass(eq=False)
@@ -37,63 +32,82 @@ def _time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-class _Argument:
+class Argument(ABC):
     """A tensor between two guard bands, which show a write just outside it."""
 
     GUARD_BYTES = 4096
     GUARD_VALUE = 0xA5
-    ALIGNMENT = 64
 
-    def __init__(self, spec: TensorSpec) -> None:
-        self.spec = spec
-        memory = np.full(spec.nbytes + 2 * self.GUARD_BYTES, self.GUARD_VALUE, np.uint8)
-        start = self.GUARD_BYTES - memory.ctypes.data % self.ALIGNMENT
-        before, self.bytes, after = np.split(memory, [start, start + spec.nbytes])
-        self._guards = before, after
-        self.array: Array = self.bytes.view(spec.dtype).reshape(spec.shape)
-        self.tensor = tensor_over(self.bytes, spec.shape, spec.dtype)
+    spec: TensorSpec
+    tensor: Any
 
-    @property
-    def overrun(self) -> bool:
-        return any((guard != self.GUARD_VALUE).any() for guard in self._guards)
+    @abstractmethod
+    def write(self, content: Array) -> None: ...
+
+    @abstractmethod
+    def read_with_guards(self) -> Array: ...
+
+    def read(self) -> Array:
+        before, content, after = np.split(
+            self.read_with_guards(), [self.GUARD_BYTES, -self.GUARD_BYTES]
+        )
+        if (before != self.GUARD_VALUE).any() or (after != self.GUARD_VALUE).any():
+            raise WrongError(f"the kernel wrote outside {self.spec.name}")
+        return content
+
+
+class Device(ABC):
+    """What differs between measurers. Only `describe` may be called outside a session."""
+
+    @abstractmethod
+    def describe(self) -> DeviceInfo: ...
+
+    @abstractmethod
+    def start_session(self) -> None: ...
+
+    @abstractmethod
+    def argument(self, spec: TensorSpec) -> Argument: ...
+
+    @abstractmethod
+    def load(self, library: Path, device_code: bytes) -> Any: ...
+
+    @abstractmethod
+    def run(self, function: Any, tensors: list[Any]) -> float:
+        """Run to the end. Returns the seconds that it took, or 0 if a first run says nothing."""
+
+    @abstractmethod
+    def windows(self, library: Any, tensors: list[Any], count: int) -> list[float]:
+        """The time of one run, from each of `count` windows of runs."""
 
 
 class Bench:
     """One workload's cases, and the tensors that its kernels run on."""
 
-    def __init__(self, specs: list[TensorSpec], cases: list[Case]) -> None:
+    def __init__(self, device: Device, specs: list[TensorSpec], cases: list[Case]) -> None:
+        self._device = device
         self.cases = cases
-        self._arguments = [_Argument(spec) for spec in specs]
-        self._packed: dict[Kernel, dict[int, _Argument]] = {}  # from the inputs as they are now
+        self._arguments = [device.argument(spec) for spec in specs]
+        self._packed: dict[Kernel, dict[int, Argument]] = {}  # from the inputs as they are now
 
     def fill(self, case: Case, high: bool) -> None:
         self._packed.clear()
         for index, argument in enumerate(self._arguments):
-            argument.array[...] = case.initial.get(index, poison(argument.spec.dtype, high))
+            argument.write(case.memory(index, argument.spec, high))
 
     def check(self, kernel: Kernel, case: Case, high: bool, limit: float) -> float:
         """Run once and judge the result; returns how long the run took."""
         self.fill(case, high)
         function, tensors = kernel.library["main"], self._tensors(kernel, limit)
         packed = list(self._packed[kernel].values())
-        as_packed = [argument.bytes.copy() for argument in packed]
+        as_packed = [argument.read_with_guards().copy() for argument in packed]
         with _time_limit(limit):
-            start = time.perf_counter()
-            function(*tensors)
-            elapsed = time.perf_counter() - start
+            elapsed = self._device.run(function, tensors)
         for argument, before in zip(packed, as_packed, strict=True):
-            if argument.overrun or not np.array_equal(argument.bytes, before):
+            if not np.array_equal(argument.read_with_guards(), before):
                 raise WrongError("the kernel wrote to or outside its packed weights")
         for index, argument in enumerate(self._arguments):
-            spec = argument.spec
-            if argument.overrun:
-                raise WrongError(f"the kernel wrote outside {spec.name}")
-            if index in case.expected:
-                tolerance = case.tolerance.get(index)
-                if problem := mismatch(spec, argument.array, case.expected[index], tolerance):
-                    raise WrongError(problem)
-            elif not np.array_equal(argument.array, case.initial[index]):
-                raise WrongError(f"the kernel changed its input {spec.name}")
+            if problem := fault(case, index, argument.spec, argument.read()):
+                raise WrongError(problem)
         return elapsed
 
     def take_turns(self, kernels: list[Kernel], windows: list[list[float]], limit: float) -> None:
@@ -102,24 +116,22 @@ class Bench:
             times += self.windows(kernel, 2, limit)
 
     def windows(self, kernel: Kernel, count: int, limit: float) -> list[float]:
-        """The time of one run, from each of `count` windows of runs."""
         tensors = self._tensors(kernel, limit)
-        timer = kernel.library.time_evaluator(
-            "main", tvm.cpu(), number=1, repeat=count, min_repeat_ms=round(WINDOW_SECONDS * 1000)
-        )
         with _time_limit(limit * (count + 1)):
-            return list(timer(*tensors).results)
+            return self._device.windows(kernel.library, tensors, count)
 
     def _tensors(self, kernel: Kernel, limit: float) -> list[Any]:
         """The arguments of a call, with the kernel's constant weights packed."""
         if kernel not in self._packed:
-            packed = {position: _Argument(spec) for position, spec in kernel.packed.items()}
+            packed = {place: self._device.argument(spec) for place, spec in kernel.packed.items()}
             for argument in packed.values():
-                argument.array[...] = poison(argument.spec.dtype, high=True)
+                argument.write(Case().memory(0, argument.spec, high=True))
             if packed:
                 both = [*(self._arguments[position] for position in packed), *packed.values()]
                 with _time_limit(limit):
                     kernel.library["pack"](*(argument.tensor for argument in both))
+            for argument in packed.values():
+                argument.read()  # for its check of the guards
             self._packed[kernel] = packed
         arguments = dict(enumerate(self._arguments)) | self._packed[kernel]
         return [argument.tensor for argument in arguments.values()]

@@ -1,0 +1,61 @@
+"""A GPU that is not there: see `driver.cpp`."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import tvm
+
+from tests.support import TUNERY, environment, wait_until
+from tunery.cuda.toolkit import packaged
+
+HERE = Path(__file__).parent
+
+
+def install(folder):
+    """Returns the environment variables under which a process sees the stand-in."""
+    runtime = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
+    wanted = re.findall(r" U (cu\w+)", subprocess.check_output(["nm", "-D", runtime], text=True))
+    source = (HERE / "driver.cpp").read_text()
+    unused = "".join(
+        f"int {name}() {{ abort(); }}\n" for name in wanted if f" {name}(" not in source
+    )
+    (folder / "unused.cpp").write_text(f'#include <stdlib.h>\nextern "C" {{{unused}}}')
+    (folder / "versions").write_text("libcudart.so.13 { global: cuda*; };")
+    library = ["c++", "-shared", "-fPIC", "-w", f"-I{packaged('include')[0]}"]
+    sources = [HERE / "driver.cpp", "unused.cpp", "-Wl,--version-script=versions"]
+    for name, inputs in (("libcudart.so.13", sources), ("libcuda.so.1", ["-xc", os.devnull])):
+        subprocess.run(
+            [*library, *inputs, f"-Wl,-soname,{name}", "-o", name], cwd=folder, check=True
+        )
+    (folder / "nvcc").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{HERE / "nvcc.py"}" "$@"\n')
+    (folder / "nvcc").chmod(0o755)
+    return {"LD_LIBRARY_PATH": str(folder), "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+class Measurer:
+    """`tunery measurer` in a process of its own."""
+
+    def __init__(self, home, variables, *options, command=(*TUNERY, "measurer")):
+        home.mkdir(exist_ok=True)
+        self.output = home / "measurer.txt"
+        with self.output.open("w") as output:
+            self.process = psutil.Popen(
+                [*command, *options], env=environment(home, **variables), stderr=output
+            )
+        self.port = int(wait_until(self._announced)[1])
+
+    def _announced(self):
+        assert self.process.poll() is None, self.output.read_text()
+        return re.search(r"Measuring on .*:(\d+)\n", self.output.read_text())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.process.terminate()
+            assert self.process.wait(60) == 0

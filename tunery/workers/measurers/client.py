@@ -1,0 +1,128 @@
+"""The worker's handle on a measurer: its own for this CPU, or one that runs elsewhere."""
+
+import secrets
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tunery.errors import TuneryError
+from tunery.workers.measurers.directory import is_reachable
+from tunery.workers.messages import Address, DeviceInfo, Verdict
+from tunery.workers.processes import Child, ChildError, WarmParent
+
+_CLIENT = "tunery.workers.measurers.rpc_client"
+
+# The measurer limits each kernel's time itself. This is for a measurer that has stopped answering.
+RUNS_PER_CALL = 64
+TRANSFER_SECONDS = 120
+
+
+class MeasurerError(TuneryError):
+    """The measurer failed, for a reason that is not a verdict on one kernel."""
+
+
+class MeasurerLostError(Exception):
+    """It has gone away, which is the fault of neither the job nor its kernels."""
+
+
+class Measurer(ABC):
+    def __init__(self, parent: WarmParent) -> None:
+        self._client = Child(parent)
+
+    @abstractmethod
+    def release(self) -> None:
+        """A slice has ended."""
+
+    @abstractmethod
+    def _address(self) -> Address: ...
+
+    @abstractmethod
+    def _recover(self) -> None:
+        """A call has failed, or was abandoned."""
+
+    @cached_property
+    def device(self) -> DeviceInfo:
+        device: DeviceInfo = self._call("describe", limit=0)
+        return device
+
+    def check(self, cases: Path, limit: float, binary: bytes) -> Verdict:
+        verdict: Verdict = self._call("check", cases, limit, binary, limit=limit)
+        return verdict
+
+    def measure(self, cases: Path, limit: float, binary: bytes, pacer: bytes | None) -> Verdict:
+        verdict: Verdict = self._call("measure", cases, limit, binary, pacer, limit=limit)
+        return verdict
+
+    def race(self, cases: Path, limit: float, seconds: float, binaries: list[bytes]) -> list[float]:
+        return list(self._call("race", cases, limit, seconds, binaries, limit=limit))
+
+    def _call(self, function: str, *arguments: object, limit: float) -> Any:
+        """Make a call, and once more on a fresh measurer if that fails."""
+        try:
+            return self._attempt(function, arguments, limit)
+        except ChildError:
+            try:
+                return self._attempt(function, arguments, limit)
+            except ChildError as error:
+                raise MeasurerError(f"the measurer failed: {error}") from None
+
+    def _attempt(self, function: str, arguments: tuple[object, ...], limit: float) -> Any:
+        try:
+            timeout = TRANSFER_SECONDS + RUNS_PER_CALL * limit
+            name = f"{_CLIENT}:{function}"
+            return self._client.call(name, self._address(), *arguments, timeout=timeout)
+        except BaseException:
+            self._client.close()
+            self._recover()
+            raise
+
+
+class LocalMeasurer(Measurer):
+    def __init__(self, parent: WarmParent, threads: int) -> None:
+        super().__init__(parent)
+        self._threads = threads
+        self._server = Child(parent)
+        self._serving: Address | None = None
+
+    def release(self) -> None:
+        """No one else can use it, so the session stays."""
+
+    def _address(self) -> Address:
+        if self._serving is None:
+            # Whoever reaches an RPC server can run code as its user, even on loopback.
+            key = secrets.token_hex(16)
+            start = "tunery.workers.measurers.host:start"
+            port = self._server.call(start, key, self._threads, timeout=TRANSFER_SECONDS)
+            self._serving = Address("127.0.0.1", port, key)
+        return self._serving
+
+    def _recover(self) -> None:
+        """A kernel may still be running, and would spoil the next timing."""
+        self._serving = None
+        self._server.close()
+
+
+class AttachedMeasurer(Measurer):
+    def __init__(self, parent: WarmParent, address: Address) -> None:
+        super().__init__(parent)
+        self.address = address
+
+    def release(self) -> None:
+        """End the session: a measurer takes one at a time, and other workers may be waiting."""
+        self._client.close()
+
+    def _address(self) -> Address:
+        return self.address
+
+    def _attempt(self, function: str, arguments: tuple[object, ...], limit: float) -> Any:
+        """Another GPU may have taken over the address since the last session."""
+        is_new_session = function != "describe" and not self._client.calls
+        if is_new_session and super()._attempt("describe", (), 0) != self.device:
+            self.release()
+            raise MeasurerLostError
+        return super()._attempt(function, arguments, limit)
+
+    def _recover(self) -> None:
+        if not is_reachable(self.address):
+            raise MeasurerLostError
