@@ -1,0 +1,88 @@
+"""`tunery pack` and `tunery import`."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import typer
+from pydantic import ValidationError
+
+from tunery.cli.request import read_json
+from tunery.db.store import Store
+from tunery.errors import InvalidError, TuneryError, brief
+from tunery.jobs import JobRequest
+from tunery.packs import archive
+from tunery.packs.making import Pack
+from tunery.packs.results import Importer, Results
+from tunery.problems import problems_of
+from tunery.settings import Settings
+from tunery.workers.cpu_lock import cpu_lock
+from tunery.workers.timing import format_time
+from tunery.workers.workshop import Workshop
+
+PROBLEMS_SHOWN = 10
+
+
+def make(
+    requests: Sequence[JobRequest],
+    settings: Settings,
+    out: Path,
+    peer_samples: int,
+    python: str | None,
+) -> None:
+    python = (python or archive.THIS_PYTHON).strip()
+    if not (version := re.fullmatch(r"(3\.(?:1[1-9]|[2-9]\d))(\.\d+)?", python)):
+        raise InvalidError(f"give 3.11 or later, such as 3.12 (got {brief(python)})", "--python")
+    if out.is_dir() or not os.access(out.parent, os.W_OK):
+        raise InvalidError(f"cannot write a file at {out}", "--out")
+    for request in requests:
+        request.check_size(settings.max_tensor_bytes)
+    with _opened(settings) as (store, workshop):
+        pack = Pack(store, workshop, requests[0].target)
+        for request in requests:
+            with cpu_lock(settings.cpu_lock, threading.Event()):
+                entry = pack.add(request, peer_samples)
+            built = f"{len(entry['trials'])} candidates, {len(entry['peers'])} MetaSchedule samples"
+            typer.echo(f"{entry['title']}: {built}", err=True)
+    archive.write(out, pack.plan, pack.files, version[1])
+    size = out.stat().st_size / 2**20
+    typer.echo(f"Wrote {out} ({size:.1f} MiB). On the other machine, run: python {out.name}")
+
+
+def store_results(name: str, settings: Settings) -> None:
+    data = read_json(name)
+    if not isinstance(data, dict) or "built_for" not in data:
+        raise InvalidError("is not the results of a pack", name)
+    try:
+        results = Results.model_validate(data)
+    except ValidationError as error:
+        problems = problems_of(error.errors())[:PROBLEMS_SHOWN]
+        raise InvalidError("\n".join(f"{name}: {problem}" for problem in problems)) from None
+    problems_left = []
+    with _opened(settings) as (store, workshop):
+        importer = Importer(store, workshop, results)
+        for result in results.workloads:
+            title = result.workload.title()
+            try:
+                imported = importer.add(result)
+            except InvalidError as error:
+                problems_left.append(f"{title}: {error}")
+                continue
+            problems_left += [f"{title}: {reason}" for reason in imported.skipped]
+            best = store.jobs.get(imported.job_id).best if imported.job_id else None
+            record = f"; best {format_time(best.latency_s)}" if best and best.latency_s else ""
+            typer.echo(f"{title}: {imported.added} new trials on {results.device}{record}")
+    if problems_left:
+        raise TuneryError("\n".join([*problems_left, "all else was stored"]))
+
+
+@contextlib.contextmanager
+def _opened(settings: Settings) -> Iterator[tuple[Store, Workshop]]:
+    with (
+        contextlib.closing(Workshop(settings)) as workshop,
+        contextlib.closing(Store(settings)) as store,
+    ):
+        yield store, workshop

@@ -1,0 +1,76 @@
+"""A pack's zip: the candidates, and all that runs them but Python, NumPy and the GPU's driver."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path, PurePath
+from typing import Any
+
+from tunery.cuda.toolkit import packaged
+from tunery.errors import TuneryError
+from tunery.packs import PLAN_FILE, SITE_FOLDER
+
+MAX_BYTES = 40 << 20
+THIS_PYTHON = "{}.{}".format(*sys.version_info)
+_FOR_ANY_PYTHON = ("apache-tvm", "typing_extensions")
+_FOR_ONE_PYTHON = ("apache-tvm-ffi", "ml_dtypes")
+_LEFT_OUT = {"__pycache__", "..", "3rdparty", "include", "src", "relax", "s_tir", "topi", "web"}
+_LEFT_OUT |= {"libtvm_compiler.so", "lib64"}
+
+
+def write(path: Path, plan: dict[str, Any], files: Mapping[str, bytes], python: str) -> None:
+    """The file appears whole, or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "pack.zip")
+        with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as pack:
+            pack.comment = python.encode()
+            pack.write(Path(__file__).with_name("launcher.py"), "__main__.py")
+            pack.writestr(PLAN_FILE, json.dumps(plan))
+            for name, content in files.items():
+                pack.writestr(name, content)
+            for source, place in _runtime(python, Path(folder, "downloads")):
+                pack.write(source, f"{SITE_FOLDER}/{place}")
+        if (size := draft.stat().st_size) > MAX_BYTES:
+            raise TuneryError(
+                f"the pack would take {size / 2**20:.1f} MiB, past the limit of "
+                f"{MAX_BYTES >> 20}; give fewer workloads or trials"
+            )
+        draft.replace(path)
+
+
+def _runtime(python: str, downloads: Path) -> Iterator[tuple[Path, PurePath]]:
+    package = Path(__file__).parents[1]
+    for source in package.rglob("*.py"):
+        yield source, source.relative_to(package.parent)
+    for source in packaged("lib/libcudart.so.13")[:1]:
+        yield source, source.relative_to(source.parents[3])
+    distributions = list(map(metadata.distribution, _FOR_ANY_PYTHON))
+    if python == THIS_PYTHON:
+        distributions += map(metadata.distribution, _FOR_ONE_PYTHON)
+    else:
+        distributions += _download(python, downloads)
+    for distribution in distributions:
+        for name in distribution.files or []:
+            if _LEFT_OUT.isdisjoint(name.parts):
+                yield Path(name.locate()), name
+
+
+def _download(python: str, folder: Path) -> list[metadata.Distribution]:
+    pins = [f"{name}=={metadata.version(name)}" for name in _FOR_ONE_PYTHON]
+    options = [
+        "--no-deps",
+        "--only-binary=:all:",
+        f"--python-version={python}",
+        f"--target={folder}",
+    ]
+    pip = [sys.executable, "-m", "pip", "install", *options, *pins]
+    if (done := subprocess.run(pip, capture_output=True, text=True)).returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise TuneryError(
+            f"pip cannot fetch TVM's runtime for Python {python}: {cause}", "--python"
+        )
+    return list(metadata.distributions(path=[str(folder)]))

@@ -1,0 +1,146 @@
+"""A pack's results, and storing them as measured trials."""
+
+import uuid
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from tunery.db.leases import Champion, Lease, Progress
+from tunery.db.store import Store
+from tunery.db.trials import NewTrial
+from tunery.errors import InvalidError
+from tunery.jobs import JobRequest, TrialStatus
+from tunery.search.candidates import Proposal, Unschedulable
+from tunery.search.hardware import Cpu
+from tunery.targets import TargetSpec, parse_target, target_text
+from tunery.workers.messages import DeviceInfo, ResolvedTarget
+from tunery.workers.tasks import stored_task
+from tunery.workers.workshop import Workshop
+from tunery.workloads.catalog import Workload
+from tunery.workloads.tir import TVM_VERSION
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Target = Annotated[TargetSpec, BeforeValidator(parse_target)]
+
+
+class TrialResult(BaseModel):
+    rule: str
+    knobs: dict[str, Any]
+    trace: str
+    status: TrialStatus
+    cause: str | None
+    latency_s: Seconds | None
+
+    @model_validator(mode="after")
+    def _timed_if_right(self) -> Self:
+        if (self.status == TrialStatus.OK) != (self.latency_s is not None):
+            raise InvalidError("a trial has a time if its status is ok, and only then", "latency_s")
+        return self
+
+
+class Winner(BaseModel):
+    trial: Annotated[int, Field(ge=0)]
+    latency_s: Seconds
+
+
+class WorkloadResult(BaseModel):
+    workload: Workload
+    trials: list[TrialResult]
+    best: Winner | None = None
+
+    @model_validator(mode="after")
+    def _best_is_right(self) -> Self:
+        place = self.best.trial if self.best else None
+        if place is not None and not any(
+            trial.latency_s for trial in self.trials[place : place + 1]
+        ):
+            raise InvalidError("it does not name a trial whose status is ok", "best.trial")
+        return self
+
+
+class Results(BaseModel):
+    format_version: Literal[1]
+    tvm_version: str
+    target: Target
+    built_for: Target
+    device: Annotated[str, Field(min_length=1, max_length=200)]
+    threads: Annotated[int, Field(ge=1, le=1 << 16)]
+    workloads: list[WorkloadResult]
+
+    @model_validator(mode="after")
+    def _same_tvm(self) -> Self:
+        if self.tvm_version != TVM_VERSION:
+            raise InvalidError(f"its kernels are not those of TVM {TVM_VERSION}", "tvm_version")
+        return self
+
+
+@dataclass(frozen=True)
+class Imported:
+    job_id: str | None  # None if nothing was new
+    added: int
+    skipped: list[str]  # why, for each trial that could not be stored
+
+
+class Importer:
+    """Each workload becomes a finished job. Importing the same results again changes nothing."""
+
+    def __init__(self, store: Store, workshop: Workshop, results: Results) -> None:
+        self._store = store
+        self._workshop = workshop
+        self._requested = results.target
+        self._target = _as_measured(workshop.resolve(results.built_for), results)
+
+    def add(self, result: WorkloadResult) -> Imported:
+        store, target = self._store, self._target
+        function = self._workshop.load(result.workload, on_gpu=target.kind == "cuda")
+        task, spec = stored_task(store.trials, result.workload, function, target)
+        compiler = self._workshop.compiler(spec)
+        history, record = store.trials.history(task), store.trials.record(task)
+        known: dict[str | None, NewTrial | int] = {o.fingerprint: i for i, o in history.items()}
+        progress, skipped, entered = Progress(finished=True), [], {}
+        for place, trial in enumerate(result.trials):
+            candidate = compiler.replay(Proposal(trial.rule, trial.knobs), trial.trace)
+            if isinstance(candidate, Unschedulable):
+                skipped.append(f"trial {place}: {candidate.cause}")
+                continue
+            seconds = trial.latency_s
+            new = NewTrial(
+                candidate, trial.status, trial.cause, seconds, seconds, verified=bool(seconds)
+            )
+            entry = known.setdefault(candidate.fingerprint, new)
+            if not isinstance(entry, int):
+                progress.trials += [new] if entry is new else []
+            elif not history[entry].latency_s:
+                continue  # it has failed before, so it may not win now
+            elif trial.status == TrialStatus.WRONG:
+                progress.retracted[entry] = trial.status, trial.cause
+            entered[place] = entry
+        if not progress.trials and not progress.retracted:
+            return Imported(None, 0, skipped)
+        if result.best and result.best.trial in entered:
+            raced = record is None or record.trial_id in entered.values()
+            if raced or (record and result.best.latency_s < (record.latency_s or 0)):
+                progress.champion = Champion(entered[result.best.trial], result.best.latency_s)
+        if not progress.champion and (record is None or record.trial_id in progress.retracted):
+            progress.error = "no candidate of the pack was right"
+        request = JobRequest(
+            workload=result.workload, target=self._requested, trials=max(1, len(progress.trials))
+        )
+        token = uuid.uuid4().hex
+        lease = Lease(store.jobs.submit(request, token).id, token)
+        store.leases.begin(lease, task, [])
+        store.leases.commit(lease, progress)
+        return Imported(lease.job_id, len(progress.trials), skipped)
+
+
+def _as_measured(target: ResolvedTarget, results: Results) -> ResolvedTarget:
+    """What counts is the device that ran the pack, and not any that is attached here."""
+    machine = target.machine
+    if machine is None:
+        raise InvalidError(f"there are no schedule rules for {target.kind}", "built_for")
+    if isinstance(machine, Cpu):
+        machine = replace(machine, threads=results.threads)
+    text = target_text(results.built_for)
+    device = DeviceInfo(target.kind, results.device, results.threads, text)
+    return replace(target, target=text, machine=machine, device=device)
