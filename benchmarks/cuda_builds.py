@@ -12,10 +12,9 @@ from benchmarks.sass import instructions, uses_tensor_cores
 from tunery.cli.request import build_request
 from tunery.cuda.lowering import lower
 from tunery.errors import summary_of
-from tunery.search.candidates import pass_config
 from tunery.search.rules.base import Task
 from tunery.search.rules.registry import RuleSet
-from tunery.tvm_compat import as_looked_up, trace_text
+from tunery.tvm_compat import as_looked_up
 from tunery.workers.cuda_targets import resolve_cuda
 
 ARCHITECTURES = "sm_80", "sm_90"
@@ -65,9 +64,7 @@ def outcome(name: str, words: str, architecture: str, seed: int) -> str:
     if seed % 2 and name != "generic":
         knobs = rule.mutate(knobs, random)
     try:
-        schedule = rule.apply(knobs)
-        with tvm.transform.PassContext(config=pass_config(trace_text(schedule))):
-            source = lower(schedule.mod, task.target, gpu)[1].source
+        source = lower(rule.apply(knobs).mod, task.target, gpu)[1].source
         code = instructions(source, task.target)
     except Exception as error:
         typer.echo(f"{name}, {words}, {architecture}, {knobs}: {summary_of(error)}", err=True)

@@ -8,10 +8,8 @@ import tvm
 from tests.kernels import assert_close, inputs_for, task_of
 from tunery.cuda.emulator.running import Emulator
 from tunery.cuda.lowering import lower
-from tunery.search.candidates import pass_config
 from tunery.search.rules.base import DeclinedError
 from tunery.search.rules.registry import RuleSet
-from tunery.tvm_compat import trace_text
 from tunery.workers.checking import poison, starting_bytes
 from tunery.workers.cuda_targets import resolve_cuda
 from tunery.workloads.inspection import spec_of
@@ -37,8 +35,7 @@ def first_rule(function, architecture="sm_80"):
 
 def program_of(rule, knobs=None):
     schedule = rule.apply(rule.guesses()[0] if knobs is None else knobs)
-    with tvm.transform.PassContext(config=pass_config(trace_text(schedule))):
-        return lower(schedule.mod, rule.task.target, rule.task.gpu)[1]
+    return lower(schedule.mod, rule.task.target, rule.task.gpu)[1]
 
 
 def emulate(program, function, inputs):

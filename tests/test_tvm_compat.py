@@ -4,12 +4,14 @@ generic space's in search/test_rules.py."""
 import contextlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from tvm import te
 
 from tests import functions
@@ -40,6 +42,14 @@ def test_a_tune_context_does_not_import_the_intrinsics():
         "print(any('tensor_intrin.' in name for name in sys.modules))"
     )
     assert in_new_process(code) == ["False"]
+
+
+def test_a_script_with_an_int4_constant_can_be_imported(tmp_path):
+    padded = operator("conv2d c=8 h=3 w=3 k=8 kernel=3 padding=1 layout=HWNC dtype=int4")
+    module = tvm_compat.as_looked_up(padded.prim_func())
+    assert "T.int4(0)" in module.script()
+    (tmp_path / "script.py").write_text(tvm_compat.importable_script(module))
+    assert tvm_ffi.structural_equal(runpy.run_path(f"{tmp_path}/script.py")["Module"], module)
 
 
 def test_an_empty_trace_gets_an_instruction():

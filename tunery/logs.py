@@ -11,9 +11,9 @@ from importlib import resources
 from typing import Any
 
 from tunery import __version__
-from tunery.cuda.toolkit import BUILD_ENVIRONMENT
+from tunery.cuda.toolkit import BUILD_ENVIRONMENT, PASS_CONFIG
 from tunery.jobs import Timing
-from tunery.search.candidates import packs_ahead, pass_config, uses_intrinsics
+from tunery.search.candidates import packs_ahead, uses_intrinsics
 from tunery.workloads.tensors import TensorSpec
 
 FORMAT_VERSION = 1
@@ -68,6 +68,7 @@ class Log:
 
     def _manifest(self) -> dict[str, Any]:
         traces = [entry.trace for entry in self.entries]
+        on_cuda = self.target["kind"] == "cuda"
         return {
             "format_version": FORMAT_VERSION,
             "tunery_version": __version__,
@@ -76,9 +77,9 @@ class Log:
             "device": self.device,
             "threads": self.threads,
             "timing": self.timing,
-            "pass_config": {k: v for trace in traces for k, v in pass_config(trace).items()},
+            "pass_config": PASS_CONFIG if on_cuda else {},
             "imports": [INTRINSICS_MODULE] if any(map(uses_intrinsics, traces)) else [],
-            "environment": BUILD_ENVIRONMENT if self.target["kind"] == "cuda" else {},
+            "environment": BUILD_ENVIRONMENT if on_cuda else {},
             "workloads": [
                 {
                     "title": entry.title,

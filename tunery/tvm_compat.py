@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 import tvm
@@ -13,6 +14,12 @@ from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 def as_looked_up(function_or_module: Any) -> Any:
     """The module that `compile_tir` hashes when it is given this function or module."""
     return _normalize_mod(function_or_module)
+
+
+def importable_script(module: Any) -> str:
+    """TVM prints its imports as comments, and int4 constants in a form that it cannot parse."""
+    script = re.sub(r"^# (from tvm\b)", r"\1", module.script(), flags=re.MULTILINE)
+    return script.replace("T.int4(", 'T.IntImm("int4", ') + "\n"
 
 
 def tune_context(module: Any, target: Any, space: Any = None, seed: int = 1) -> Any:
@@ -102,7 +109,7 @@ def build_library(module: Any, target: Any) -> Any:
     return tvm.tirx.build(tvm.IRModule(functions, attrs=module.attrs), target)
 
 
-def build_cuda_source(module: Any, target: Any) -> tuple[Any, Any]:
+def build_cuda_source(module: Any, target: Any, config: dict[str, bool]) -> tuple[Any, Any]:
     """A library whose kernels are still source, and the module once host and kernels are apart.
 
     On a machine with a GPU, TVM would compile them at once, and for that GPU.
@@ -115,7 +122,6 @@ def build_cuda_source(module: Any, target: Any) -> tuple[Any, Any]:
             if step.name == "tirx.SplitHostDevice":
                 seen.append(lowered)
 
-    config = dict(tvm.transform.PassContext.current().config)
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     try:
         with tvm.transform.PassContext(config=config, instruments=[Watcher()]):

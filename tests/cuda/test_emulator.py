@@ -48,7 +48,7 @@ def without(source, pattern, number=0, replacement=""):
         pytest.param(r"__syncthreads\(\);", 1, "", "wrong", id="barrier before reading a tile"),
         pytest.param(r"__syncthreads\(\);", -1, "", "wrong", id="barrier before reading results"),
         pytest.param(r" < 50\)", 0, " < 64)", "outside its buffers", id="guard on the rows read"),
-        pytest.param(r" < 9\)", 0, " < 10)", "wrong|outside", id="guard on the depth"),
+        pytest.param(r" < 7\)", 0, " < 8)", "wrong|outside", id="guard on the depth"),
         pytest.param(r" < (25|50)\)", -1, " < 64)", "outside its buffers", id="guard on the store"),
         pytest.param(r"\w+wait_group_1\(\);", 0, "", "wrong", id="wait for a copy"),
         pytest.param(r"nvcuda::wmma::fill_fragment.*;", 0, "", "wrong", id="first value of a sum"),

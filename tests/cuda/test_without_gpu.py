@@ -38,7 +38,6 @@ def test_stock_tvm_builds_and_runs_the_log(server, standin, tmp_path):
     log = server.download(f"/v1/logs?target={H100}&timing=none", tmp_path)
     manifest = json.loads((log / "manifest.json").read_text())
     assert manifest["target"]["max_shared_memory_per_block"] == 227 << 10
-    assert manifest["pass_config"] == {"tirx.merge_static_smem": True, "tirx.use_async_copy": True}
 
     for number, workload in enumerate(workloads):
         arrays = [*inputs_for(workload), np.array(77, workload.output_dtype)]

@@ -140,7 +140,8 @@ def test_a_decode_reads_each_packed_word_once(fields):
     workload = operator(f"decode_transpose k=416 n=72 dtype=fp16 {fields}")
     rule, specs = gpu_rule(workload, "decode_transpose"), workload.tensors()
     memory = list(map(starting_bytes, specs, [*inputs_for(workload), np.float16(0)]))
-    for knobs in (rule.guesses()[0], any_knobs(rule, Random(1))):
+    many_turns = {"threads": 64, "lines": 128, "runs": 32, "vector": 1}
+    for knobs in (rule.guesses()[0], many_turns):
         program = program_of(rule, knobs)
         counting = program.source.replace("packed_ptr[", "(++reads, packed_ptr)[")
         emulator = Emulator(

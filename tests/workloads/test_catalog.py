@@ -22,6 +22,9 @@ from tunery.workloads.pointwise import FUNCTIONS
         "conv2d c=4 h=9 w=8 k=6 kernel=3x2 stride=2x1 padding=1,0,2,1 groups=2 bias=true",
         "conv2d n=2 c=3 h=9 w=8 k=5 kernel=3 dilation=2 layout=NHWC bias=true activation=tanh",
         "matmul m=3 n=5 k=700 dtype=int8 bias=true activation=relu",
+        "matmul m=3 n=5 k=7 dtype=int4",
+        "conv2d n=7 c=3 h=6 w=5 k=4 kernel=3x2 padding=1 layout=HWNC bias=true",
+        "conv2d c=5 h=6 w=5 k=3 kernel=3 padding=1 dtype=int4",
         "conv1d c=4 w=19 k=6 kernel=4 stride=3 padding=2,1 groups=2 layout=NWC dtype=int8",
         "conv3d c=2 d=4 h=5 w=6 k=3 kernel=2,3,1 stride=1,2,2 padding=1,0,2 bias=true",
         "conv2d_transpose c=3 h=4 w=5 k=2 kernel=3,4 stride=2,3 padding=1,0,2,1 bias=true",
@@ -79,6 +82,12 @@ def test_packed_weights_have_their_first_code_in_the_lowest_bits():
     decode = operator("decode_transpose k=4 n=1 bits=4 group_size=2")
     packed, scale = np.uint32([[0xF801]]), np.float32([[1], [10]])
     assert run(as_looked_up(decode.prim_func()), [packed, scale]).tolist() == [[-7, -8, 0, 70]]
+
+
+def test_int4_is_signed_and_has_its_first_value_in_the_low_bits():
+    product = operator("matmul m=1 n=2 k=1 dtype=int4")
+    a, b = np.uint8([[0x03]]), np.uint8([[0x78]])
+    assert run(as_looked_up(product.prim_func()), [a, b]).tolist() == [[-24, 21]]
 
 
 def test_softmax_is_accurate_over_its_whole_range():

@@ -47,7 +47,7 @@ def test_json_that_is_refused_without_tvm(module, cause):
     [
         (traced(topi.negative, (te.var("n"),)), "dynamic shape"),
         (traced(topi.negative, (4, 0)), "zero or negative extent"),
-        (traced(topi.identity, ((4,), "int4")), "has dtype int4"),
+        (traced(topi.identity, ((4,), "int4")), "int4 may only be an input"),
         (traced(topi.negative, (1 << 20, 1 << 20)), "past the limit"),
         (functions.write_out_of_bounds, "'y' has extent 8, and is indexed from 0 to 8"),
         (traced(lambda x: te.compute((4, 3), lambda i, j: x[2 * i - j]), (9,)), "from -2 to 6"),

@@ -22,7 +22,7 @@ LARGEST_BLOCK = 1024, 1024, 64
 def lower(scheduled: Any, target: Any, gpu: Gpu) -> tuple[Any, Program]:
     """The host's library, which holds the kernels as source, and what it launches."""
     _check_shared_sums(scheduled)
-    library, lowered = build_cuda_source(scheduled, target)
+    library, lowered = build_cuda_source(scheduled, target, toolkit.PASS_CONFIG)
     host = lowered["main"]
     calls = [c for c in nodes_of(host.body, tvm.ir.Call) if c.op.name == "tirx.call_ffi_kernel"]
     if not calls:

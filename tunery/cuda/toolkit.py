@@ -11,6 +11,10 @@ from tunery.errors import TuneryError
 
 # TVM would otherwise use NVRTC with fast math, whose tanh is right to only three digits.
 BUILD_ENVIRONMENT = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
+# The same for every kernel, so that one build of many gives each as it was checked. TVM's storage
+# rewrite reuses a tile for another dtype, and then refuses its own code. The usual cure,
+# `tirx.merge_static_smem`, breaks the build of any sum over threads.
+PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.use_async_copy": True}
 
 # By compute capability, from the CUDA programming guide: the KiB of shared memory that one block
 # can ask for. TVM's tags give 48, which is only the limit for static arrays.

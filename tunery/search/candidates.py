@@ -10,22 +10,10 @@ Knobs = dict[str, Any]
 
 # TVM's annotation for a block that packs a constant argument, and so can run ahead of the calls.
 PACKING_MARK = "meta_schedule.layout_rewrite_preproc"
-# TVM's annotation for the stages of a pipelined loop that copy in the background.
-ASYNC_MARK = "software_pipeline_async_stages"
 
 
 def uses_intrinsics(trace: str) -> bool:
     return '["Tensorize",' in trace
-
-
-def pass_config(trace: str) -> dict[str, bool]:
-    """The `PassContext` options that a trace's build needs. None changes another trace's result."""
-    needed = {
-        # Otherwise TVM reuses one tile's memory for another dtype, and then refuses its own code.
-        "tirx.merge_static_smem": uses_intrinsics(trace),
-        "tirx.use_async_copy": f'"{ASYNC_MARK}"' in trace,
-    }
-    return {option: True for option, wanted in needed.items() if wanted}
 
 
 def packs_ahead(trace: str) -> bool:

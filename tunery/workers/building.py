@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
 from tvm.s_tir import meta_schedule as ms
 
 from tunery import logs, prepack, tensor_intrinsics
@@ -17,7 +16,7 @@ from tunery.cuda.emulator.running import Emulator
 from tunery.cuda.emulator.translation import NotCoveredError
 from tunery.cuda.launches import Program
 from tunery.cuda.lowering import compile_cubin, lower
-from tunery.search.candidates import packs_ahead, pass_config
+from tunery.search.candidates import packs_ahead
 from tunery.search.hardware import Gpu
 from tunery.tvm_compat import build_library
 from tunery.workers.binary import Binary
@@ -69,9 +68,8 @@ def _applied(spec: TaskSpec, trace: str) -> Any:
 
 
 def _lower_for_gpu(spec: TaskSpec, trace: str) -> tuple[Any, Program]:
-    task, module = task_of(spec), _applied(spec, trace)
-    with tvm.transform.PassContext(config=pass_config(trace)):
-        return lower(module, task.target, task.gpu)
+    task = task_of(spec)
+    return lower(_applied(spec, trace), task.target, task.gpu)
 
 
 def _object_code(library: Any) -> bytes:

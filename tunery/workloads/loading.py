@@ -1,7 +1,6 @@
 """Turning a workload into a checked TIR function. TVM may crash here: use a disposable process."""
 
 import contextlib
-import re
 from typing import Any
 
 import tvm
@@ -9,7 +8,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunery.errors import InvalidError, brief, summary_of
-from tunery.tvm_compat import as_looked_up, nodes_of
+from tunery.tvm_compat import as_looked_up, importable_script, nodes_of
 from tunery.workloads.bounds import overruns
 from tunery.workloads.catalog import Workload
 from tunery.workloads.function import Function
@@ -44,7 +43,7 @@ def load(workload: Workload, max_tensor_bytes: int, on_gpu: bool = False) -> Fun
     return Function(
         structural_hash=str(tvm_ffi.structural_hash(module) % 2**64),
         module=tvm.ir.save_json(module),
-        script=_script(module),
+        script=importable_script(module),
         arguments=arguments,
         flops=workload.flops() if isinstance(workload, Operator) else _flops(module, steps),
     )
@@ -126,8 +125,3 @@ def _flops(module: Any, steps: float) -> float:
         with contextlib.suppress(tvm.error.InternalError):
             return float(s_tir.analysis.estimate_tir_flops(module))
     return steps
-
-
-def _script(module: Any) -> str:
-    """TVMScript that can be imported: TVM prints its imports as comments."""
-    return re.sub(r"^# (from tvm\b)", r"\1", module.script(), flags=re.MULTILINE) + "\n"

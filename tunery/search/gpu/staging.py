@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 from tunery.search.analysis import BlockRV, LoopRV, Schedule, Stage
-from tunery.search.candidates import ASYNC_MARK
 from tunery.search.contraction import Contraction, fusing_map, index_map, to_matrix_form
 from tunery.search.fusion import absorb_epilogue
 from tunery.search.gpu.product import Product, Shape, Side
@@ -182,7 +181,7 @@ class Staging:
             return
         if feed.in_background:
             stages, order = [0, 0, feed.stages - 1], [0, 1, 2]
-            schedule.annotate(step, ASYNC_MARK, [0])
+            schedule.annotate(step, "software_pipeline_async_stages", [0])
         else:
             # Each copy becomes a load into registers before the product, and a store after it.
             stages, order = [0, 0, 0, 0, 1], [0, 3, 1, 4, 2]

@@ -131,6 +131,7 @@ class DecodeTranspose(GpuRule):
         unroll_some(schedule, turns)
         schedule.unroll(vectors)
         schedule.unroll(lanes)
+        outside_a_run = len(schedule.get_loops(stage.block)) - 2
         for access in stage.inputs:
             shared = turn.shared_by(access)
             alone = sum(a.buffer.same_as(access.buffer) for a in stage.inputs) == 1
@@ -140,7 +141,7 @@ class DecodeTranspose(GpuRule):
                     stage.block, position_of(access.buffer, reads), "local", [stage.block]
                 )
                 schedule.compute_at(load, thread, preserve_unit_loops=True)
-                for loop in schedule.get_loops(load)[3:]:
+                for loop in schedule.get_loops(load)[outside_a_run:]:
                     schedule.unroll(loop)
         # Lines an odd number of vectors long put neighbouring threads' stores in different banks.
         pad = max(vector, 4 // stage.output.itemsize)
