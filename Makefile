@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint bench install
+.PHONY: run test lint bench gpu-pack install
 
 run: $(INSTALLED)
 	$(BIN)/tunery tune matmul m=512 n=512 k=512 --seconds 30 --out log
@@ -18,6 +18,14 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-pack: $(INSTALLED)
+	$(BIN)/tunery pack --target cuda:sm_90 $(ARGS) \
+	  matmul m=4096 n=4096 k=4096 dtype=fp16 \
+	  decode_transpose k=4096 n=4096 bits=4 group_size=32 dtype=fp16 \
+	  decode_transpose k=4096 n=4096 bits=3 group_size=40 dtype=fp16 \
+	  transpose shape=512,4096 \
+	  conv2d n=8 c=64 h=56 w=56 k=64 kernel=3 padding=1 layout=NHWC dtype=fp16
 
 install: $(INSTALLED)
 
