@@ -151,6 +151,12 @@ def test_a_decode_reads_each_packed_word_once(fields):
         assert ctypes.c_int.in_dll(emulator._library, "reads").value == specs[0].size
 
 
+def test_a_decode_narrower_than_its_tile_builds():
+    workload = operator("decode_transpose k=64 n=15 group_size=40 zero_point=true")
+    knobs = {"threads": 128, "lines": 8, "runs": 8, "vector": 4}
+    assert_emulates_numpy(workload, program_of(gpu_rule(workload, "decode_transpose"), knobs))
+
+
 @pytest.mark.parametrize(
     ("words", "name", "wanted"),
     [

@@ -142,7 +142,8 @@ class DecodeTranspose(GpuRule):
                 )
                 schedule.compute_at(load, thread, preserve_unit_loops=True)
                 for loop in schedule.get_loops(load)[outside_a_run:]:
-                    schedule.unroll(loop)
+                    if isinstance(schedule.get(loop).extent, tirx.IntImm):
+                        schedule.unroll(loop)
         # Lines an odd number of vectors long put neighbouring threads' stores in different banks.
         pad = max(vector, 4 // stage.output.itemsize)
         schedule.storage_align(stage.block, 0, axis=-2, factor=2 * pad, offset=pad)
