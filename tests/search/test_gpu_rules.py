@@ -104,6 +104,13 @@ def test_samples_keep_within_a_small_shared_memory():
     assert 10 << 10 < max(used) <= 20 << 10
 
 
+def test_tvms_own_space_keeps_within_static_shared_memory():
+    rule = gpu_rule(operator("matmul m=512 n=512 k=512"), "generic")
+    tiles = [[16, 1, 16, 1, 2], [2, 16, 4, 1, 4]]
+    for depth, fits in (([64, 1, 8], True), ([32, 1, 16], False)):  # 27 KiB, and 54
+        assert rule.is_valid({"sketch": 1, "decisions": [*tiles, depth, 2, 3, 6]}) == fits
+
+
 @pytest.mark.parametrize(
     ("words", "architecture", "reason"),
     [

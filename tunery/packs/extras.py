@@ -25,6 +25,9 @@ REFERENCE_THREADS = 16
 
 
 class _StockSpace(Generic):
+    def _target(self) -> Any:
+        return self.task.target
+
     def _space(self) -> Any:
         if not isinstance(self.task.machine, Gpu):
             return super()._space()

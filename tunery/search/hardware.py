@@ -34,6 +34,10 @@ class Gpu:
         return self.VECTOR_BYTES // np.dtype(dtype).itemsize
 
     @property
+    def static_shared_bytes(self) -> int:
+        return min(self.shared_bytes, 48 << 10) if self.capability else self.shared_bytes
+
+    @property
     def copies_in_background(self) -> bool:
         """From global to shared memory, with no register on the way."""
         return self.capability >= 80

@@ -1,13 +1,16 @@
 import itertools
+import json
 from random import Random
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm.s_tir import SBlock, Trace
 
 from tunery.errors import summary_of
 from tunery.search.analysis import Schedule
 from tunery.search.candidates import Knobs
+from tunery.search.hardware import Gpu
 from tunery.search.rules.base import DeclinedError, Rule, Task
 from tunery.search.rules.gpu_base import decline_int4
 from tunery.tvm_compat import generic_space, nodes_of, tune_context
@@ -27,11 +30,18 @@ class Generic(Rule):
         if len(nodes_of(task.module["main"].body, SBlock)) < 2:
             raise DeclinedError("the function has no blocks for TVM's rules to work on")
         try:
-            self._context = tune_context(task.module, task.target, self._space())
+            self._context = tune_context(task.module, self._target(), self._space())
             sketches = self._context.generate_design_space()
         except (RuntimeError, ValueError, TypeError) as error:
             raise DeclinedError(f"TVM could not make its space: {summary_of(error)}") from None
         self._sketches = [sketch.trace.simplified(remove_postproc=True) for sketch in sketches]
+
+    def _target(self) -> Any:
+        """On a GPU this space declares its tiles as static arrays, which may take less."""
+        if not isinstance(self.task.machine, Gpu):
+            return self.task.target
+        limit = {"max_shared_memory_per_block": self.task.gpu.static_shared_bytes}
+        return tvm.target.Target(json.loads(str(self.task.target)) | limit)
 
     def _space(self) -> Any:
         return generic_space(self.task.target)
