@@ -32,6 +32,8 @@ from tunery.workloads.pointwise import FUNCTIONS
         "max_pool2d c=3 h=9 w=8 kernel=3,2 stride=2,1 dilation=1,2 padding=1 dtype=float16",
         "avg_pool2d n=2 c=3 h=9 w=8 kernel=3 stride=2 padding=1 layout=NHWC",
         *(f"softmax shape=2,3,17 dtype={dtype}" for dtype in ("float16", "float32", "float64")),
+        "avg_pool2d c=3 h=9 w=8 kernel=3,2 padding=1 dtype=uint8",
+        "avg_pool2d c=32 h=10 w=5 kernel=3,2 layout=nhwc-8h2w32c2w",
         "layer_norm shape=3,17 epsilon=0.1",
         "rms_norm shape=17 dtype=float16",
         "transpose shape=2,3,4 axes=1,-1,0",
@@ -122,6 +124,7 @@ def test_title_is_words_that_give_the_same_operator(name):
 
 
 MATMUL = {"op": "matmul", "m": 4, "n": 4, "k": 4}
+BLOCKED = {"op": "max_pool2d", "c": 4, "h": 5, "w": 5, "kernel": 3, "layout": "nhwc-8h2w32c2w"}
 CONV = {"op": "conv2d", "c": 4, "h": 5, "w": 5, "k": 4, "kernel": 3}
 
 
@@ -146,6 +149,10 @@ CONV = {"op": "conv2d", "c": 4, "h": 5, "w": 5, "k": 4, "kernel": 3}
         ({"op": "softmax", "shape": []}, "workload.shape", "at least 1"),
         ({"op": "transpose", "shape": [2, 3], "axes": [0, 0]}, "workload.axes", "once"),
         ({"op": "decode_transpose", "k": 8, "n": 8, "bits": 5}, "workload.bits", "3, 4 or 8"),
+        (BLOCKED | {"kernel": 6}, "workload.kernel", "larger than its input"),
+        (BLOCKED | {"padding": 1}, "workload.padding", "padded beforehand"),
+        (BLOCKED | {"output_layout": "n11c-1024c"}, "workload.output_layout", "this one is 3x3"),
+        (BLOCKED | {"output_layout": "nhwc"}, "workload.output_layout", "gives nhwc-8h2w32c2w or"),
         (CONV | {"groups": 3}, "workload.groups", "must divide"),
         (CONV | {"stride": [1, 0]}, "workload.stride.1", "(got 0)"),
         ({"op": "elementwise", "shape": [4, 0]}, "workload.shape.1", "(got 0)"),

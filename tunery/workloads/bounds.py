@@ -1,22 +1,26 @@
 """Finding accesses that are certain to be out of bounds.
 
 TVM's OOBChecker compares intervals, and so also refuses valid functions: guarded accesses,
-triangular loops, adaptive pooling. This judges only what it can judge exactly, which is affine
-indices that every iteration of constant loops evaluates.
+triangular loops, adaptive pooling. This judges only what it can judge exactly, which is
+indices that every iteration of constant loops evaluates: affine ones, and others by trying them.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
 from tunery.errors import brief
 from tunery.tvm_compat import nodes_of
+from tunery.workloads.evaluation import UnknownValueError, evaluate, grid
 
 # A coefficient for each loop variable, and a constant term.
 Affine = dict[Any, int]
 CONSTANT = None
+MOST_TRIED = 1 << 20
 
 
 def overruns(function: Any) -> Iterator[str]:
@@ -55,15 +59,36 @@ def _check(
     buffer: Any, indices: Any, values: dict[Any, Affine], extents: dict[Any, int]
 ) -> Iterator[str]:
     for axis, (size, index) in enumerate(zip(buffer.shape, indices, strict=True)):
-        if (form := _affine(index, values)) and isinstance(size, tirx.IntImm):
-            reaches = [form[loop] * (extents[loop] - 1) for loop in form if loop is not CONSTANT]
-            low = form[CONSTANT] + sum(min(reach, 0) for reach in reaches)
-            high = form[CONSTANT] + sum(max(reach, 0) for reach in reaches)
+        if (span := _span(index, values, extents)) and isinstance(size, tirx.IntImm):
+            low, high = span
             if low < 0 or high >= int(size):
                 yield (
                     f"axis {axis} of {brief(buffer.name)} has extent {int(size)}, "
                     f"and is indexed from {low} to {high}"
                 )
+
+
+def _span(index: Any, values: dict[Any, Affine], extents: dict[Any, int]) -> tuple[int, int] | None:
+    if form := _affine(index, values):
+        reaches = [form[loop] * (extents[loop] - 1) for loop in form if loop is not CONSTANT]
+        low = form[CONSTANT] + sum(min(reach, 0) for reach in reaches)
+        return low, form[CONSTANT] + sum(max(reach, 0) for reach in reaches)
+    forms = {used: values[used] for used in nodes_of(index, tvm.ir.Var) if used in values}
+    loops = list({loop for f in forms.values() for loop in f if loop is not CONSTANT and f[loop]})
+    if math.prod(sizes := [extents[loop] for loop in loops]) > MOST_TRIED:
+        return None
+    counters = dict(zip(loops, grid(sizes), strict=True)) | {CONSTANT: np.array(1)}
+    points = {
+        variable: np.asarray(
+            sum(f[loop] * counter for loop, counter in counters.items() if loop in f)
+        )
+        for variable, f in forms.items()
+    }
+    try:
+        taken = evaluate(index, points)
+    except UnknownValueError:
+        return None
+    return int(taken.min()), int(taken.max())
 
 
 def _affine(expression: Any, values: dict[Any, Affine]) -> Affine | None:

@@ -16,6 +16,7 @@ _DTYPE_NAMES = {
     **dict.fromkeys(("fp32", "f32", "single"), "float32"),
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),
     **dict.fromkeys(("i8", "s8"), "int8"),
+    "u8": "uint8",
     **dict.fromkeys(("i4", "s4"), "int4"),
 }
 
@@ -108,6 +109,7 @@ Margins2d = Annotated[tuple[Margin, ...], _repeated_to(4)]
 Margins3d = Annotated[tuple[Margin, ...], _repeated_to(6)]
 Layout2d = Annotated[Literal["NCHW", "NHWC"], Uppercase]
 DType = Annotated[Literal["float16", "float32", "float64"], BeforeValidator(_dtype)]
+PoolDType = Annotated[Literal["float16", "float32", "float64", "uint8"], BeforeValidator(_dtype)]
 ProductDType = Annotated[
     Literal["float16", "float32", "float64", "int8", "int4"], BeforeValidator(_dtype)
 ]

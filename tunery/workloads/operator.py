@@ -48,6 +48,10 @@ class Operator(Fields):
     def reference(self, *inputs: Array) -> Array:
         """The output by NumPy, in the precision of the inputs."""
 
+    def written(self) -> Array | None:
+        """Which elements of the output the function writes, if it leaves some as they were."""
+        return None
+
     def in_numpy(self) -> bool:
         """Whether `library_call` is what a NumPy user would run, and so worth timing."""
         return True

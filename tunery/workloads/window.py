@@ -32,12 +32,16 @@ class OnImage(Operator):
     def size(self) -> tuple[int, ...]: ...
 
     @property
+    def axes(self) -> str:
+        return self.layout
+
+    @property
     def batch_axis(self) -> int:
-        return self.layout.index("N")
+        return self.axes.index("N")
 
     @property
     def channel_axis(self) -> int:
-        return self.layout.index("C")
+        return self.axes.index("C")
 
     @property
     def margins(self) -> list[tuple[int, int]]:
@@ -51,7 +55,7 @@ class OnImage(Operator):
 
     def parts(self, index: Sequence[T]) -> tuple[T, T, Sequence[T]]:
         """The inverse of `image`."""
-        place = [at for at, letter in zip(index, self.layout, strict=True) if letter not in "NC"]
+        place = [at for at, letter in zip(index, self.axes, strict=True) if letter not in "NC"]
         return index[self.batch_axis], index[self.channel_axis], place
 
     def data_input(self) -> TensorSpec:
