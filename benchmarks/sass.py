@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from typing import Any
 
-from tunery.cuda.lowering import compile_cubin
+from tunery.cuda.cubin import compile_cubin
 from tunery.cuda.toolkit import find_tool
 
 

@@ -4,7 +4,7 @@ import os
 import hypothesis
 import pytest
 
-from tests.cuda.standin import install
+from tests.standins import install
 from tests.support import Server
 from tunery.db.store import Store
 from tunery.settings import Settings

@@ -1,4 +1,4 @@
-"""Helpers for tests that build CUDA kernels in their own process, and run them on the emulator."""
+"""Helpers for tests that build GPU kernels in their own process, and run them on the emulator."""
 
 import contextlib
 
@@ -6,17 +6,18 @@ import numpy as np
 import tvm
 
 from tests.kernels import assert_close, inputs_for, task_of
-from tunery.cuda.emulator.running import Emulator
-from tunery.cuda.lowering import lower
+from tunery.gpu.emulator.running import Emulator
+from tunery.gpu.lowering import lower
 from tunery.search.rules.base import DeclinedError
 from tunery.search.rules.registry import RuleSet
 from tunery.workers.checking import poison, starting_bytes
-from tunery.workers.cuda_targets import resolve_cuda
+from tunery.workers.gpu_targets import resolve_cuda, resolve_rocm
 from tunery.workloads.inspection import spec_of
 
 
 def gpu_task(function, architecture="sm_80"):
-    config, gpu = resolve_cuda({"kind": "cuda", "arch": architecture}, None)
+    resolve = resolve_rocm if architecture.startswith("gfx") else resolve_cuda
+    config, gpu = resolve({"arch": architecture, "mcpu": architecture}, None)
     return task_of(function, gpu, tvm.target.Target(config))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 import subprocess
@@ -13,8 +14,12 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
+import pytest
 
+from tunery.errors import TuneryError
+from tunery.hexagon import toolkit as hexagon
 from tunery.jobs import JobRequest
+from tunery.rocm import toolkit as rocm
 from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import parse_workload
@@ -38,6 +43,18 @@ def run_job(store, settings, job_request, make_workshop=Workshop):
     with contextlib.closing(make_workshop(settings)) as workshop:
         Worker(store, workshop, settings).run_job(job.id)
     return store.jobs.get(job.id)
+
+
+def require_tools(kind):
+    """Skips for lack of a Debian package. `.ci/run` installs them all."""
+    try:
+        if kind == "rocm":
+            rocm.check_compiler()
+            hexagon.find((("llvm-objdump-22",), "llvm-22"))
+        elif kind == "hexagon" and (lacks := hexagon.emulator_lacks()):
+            pytest.skip(lacks)
+    except TuneryError as lacks:
+        pytest.skip(str(lacks))
 
 
 def wait_until(condition):
@@ -141,3 +158,10 @@ class Server:
         assert response.status_code == 200, response.text
         zipfile.ZipFile(io.BytesIO(response.content)).extractall(folder)
         return folder
+
+
+def build_with_stock_tvm(log):
+    """Build a log's records in a process that cannot import tunery; returns its manifest."""
+    script = Path(__file__).with_name("stock_tvm_builder.py")
+    subprocess.run([sys.executable, "-I", script, log], check=True, timeout=PATIENCE_SECONDS)
+    return json.loads((log / "manifest.json").read_text())

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from tunery.targets import HOST_CPU, TargetSpec, parse_target
+from tunery.workers.messages import Timing as Timing
 from tunery.workers.messages import TrialStatus as TrialStatus
 from tunery.workloads.catalog import Workload
 from tunery.workloads.fields import Fields, Number
@@ -29,14 +30,6 @@ class JobState(StrEnum):
     @property
     def finished(self) -> bool:
         return self not in (JobState.QUEUED, JobState.RUNNING)
-
-
-class Timing(StrEnum):
-    """Where a time came from. Times from different sources are never compared."""
-
-    MEASURED = "measured"
-    EMULATED = "emulated"
-    NONE = "none"
 
 
 class JobRequest(Fields):
@@ -65,14 +58,16 @@ class JobRequest(Fields):
 
 
 class Best(BaseModel):
-    latency_s: float | None = Field(description="Null when timing is none.")
+    latency_s: float | None = Field(description="Null unless timing is measured.")
     gflops: float | None
+    packets: int | None = Field(None, description="What an emulator counted; not cycles.")
     timing: Timing
     verified: bool = Field(description="Whether it was run and gave the reference's results.")
     unverified_because: str | None = None
     packs_ahead: bool = Field(
         False, description="Constant weights are packed before the calls, outside the latency."
     )
+    rewrite: bool = Field(False, description="The record is a function that replaces yours.")
     rule: str
     knobs: dict[str, Any]
     trial_id: int
@@ -125,6 +120,7 @@ class Trial(BaseModel):
     status: TrialStatus
     cause: str | None = Field(description="Why it failed.")
     latency_s: float | None
+    packets: int | None = None
     timing: Timing
     score: float | None = Field(description="The cost model's prediction; higher is faster.")
     seconds_used: float = Field(description="The job's working time when it was committed.")

@@ -6,13 +6,14 @@ import json
 import struct
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
-from typing import Any
+from typing import Any, Self
 
-from tunery import __version__
-from tunery.cuda.toolkit import BUILD_ENVIRONMENT, PASS_CONFIG
+from tunery import __version__, layouts, rewrites
+from tunery.cuda import toolkit as cuda
 from tunery.jobs import Timing
+from tunery.rocm import toolkit as rocm
 from tunery.search.candidates import packs_ahead, uses_intrinsics
 from tunery.workloads.tensors import TensorSpec
 
@@ -21,6 +22,9 @@ WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 MANIFEST_FILE = "manifest.json"
 PREPACK_FILE = "prepack.py"
+ROCM_FILE = "build_rocm.py"
+LAYOUTS_FILE = "hexagon_layouts.py"
+_SOURCES = {PREPACK_FILE: "prepack.py", ROCM_FILE: "rocm/build_rocm.py", LAYOUTS_FILE: "layouts.py"}
 INTRINSICS_MODULE = "tvm.s_tir.tensor_intrin"
 
 # TVM drops a record that has no time, or a time of 1e10.
@@ -39,6 +43,13 @@ class LogEntry:
     rule: str
     latency_s: float | None
     verified: bool
+    packets: int | None = None
+
+    def as_logged(self) -> Self:
+        """A rewrite stands on the line of the function that it replaces."""
+        if not rewrites.is_rewrite(self.trace):
+            return self
+        return replace(self, **rewrites.decode(self.trace)._asdict())
 
 
 @dataclass(frozen=True)
@@ -51,24 +62,32 @@ class Log:
     entries: Sequence[LogEntry]
 
     def files(self) -> dict[str, str]:
-        workloads = [workload_line(entry.structural_hash, entry.module) for entry in self.entries]
+        entries = [entry.as_logged() for entry in self.entries]
+        workloads = [workload_line(entry.structural_hash, entry.module) for entry in entries]
         records = [
             record_line(index, entry.trace, entry.latency_s, self.target, entry.arguments)
-            for index, entry in enumerate(self.entries)
+            for index, entry in enumerate(entries)
         ]
         files = {
             WORKLOAD_FILE: "".join(workloads),
             RECORD_FILE: "".join(records),
             MANIFEST_FILE: json.dumps(self._manifest(), indent=2) + "\n",
-            **{_script_name(index): entry.script for index, entry in enumerate(self.entries)},
+            **{_script_name(index): entry.script for index, entry in enumerate(entries)},
         }
-        if any(packs_ahead(entry.trace) for entry in self.entries):
-            files[PREPACK_FILE] = (resources.files("tunery") / PREPACK_FILE).read_text("utf-8")
-        return files
+        for index, entry in enumerate(self.entries):
+            if replaced := _replaced_name(index, entry):
+                files[replaced] = entry.script
+        operators = (entry.operator or {} for entry in entries)
+        carried = {
+            PREPACK_FILE: any(packs_ahead(entry.trace) for entry in entries),
+            LAYOUTS_FILE: any(operator.get("layout") == layouts.BLOCKS for operator in operators),
+            ROCM_FILE: self.target["kind"] == "rocm",
+        }
+        sources = {n: resources.files("tunery") / _SOURCES[n] for n in carried if carried[n]}
+        return files | {name: source.read_text("utf-8") for name, source in sources.items()}
 
     def _manifest(self) -> dict[str, Any]:
-        traces = [entry.trace for entry in self.entries]
-        on_cuda = self.target["kind"] == "cuda"
+        traces, kind = [entry.trace for entry in self.entries], self.target["kind"]
         return {
             "format_version": FORMAT_VERSION,
             "tunery_version": __version__,
@@ -77,9 +96,10 @@ class Log:
             "device": self.device,
             "threads": self.threads,
             "timing": self.timing,
-            "pass_config": PASS_CONFIG if on_cuda else {},
+            "pass_config": {"cuda": cuda.PASS_CONFIG, "rocm": rocm.PASS_CONFIG}.get(kind, {}),
             "imports": [INTRINSICS_MODULE] if any(map(uses_intrinsics, traces)) else [],
-            "environment": BUILD_ENVIRONMENT if on_cuda else {},
+            "environment": cuda.BUILD_ENVIRONMENT if kind == "cuda" else {},
+            "build_script": ROCM_FILE if kind == "rocm" else None,
             "workloads": [
                 {
                     "title": entry.title,
@@ -88,6 +108,8 @@ class Log:
                     "arguments": [vars(argument) for argument in entry.arguments],
                     "rule": entry.rule,
                     "latency_s": entry.latency_s,
+                    "packets": entry.packets,
+                    "replaces": _replaced_name(index, entry),
                     "verified": entry.verified,
                     "packs_ahead": packs_ahead(entry.trace),
                 }
@@ -98,6 +120,10 @@ class Log:
 
 def _script_name(index: int) -> str:
     return f"workload_{index}.py"
+
+
+def _replaced_name(index: int, entry: LogEntry) -> str | None:
+    return f"submitted_{index}.py" if rewrites.is_rewrite(entry.trace) else None
 
 
 def workload_line(structural_hash: str, module: str) -> str:

@@ -1,4 +1,4 @@
-"""TVM's own CUDA tensor intrinsics, registered one by one when they are first needed.
+"""TVM's own tensor intrinsics, registered one by one when they are first needed.
 
 Importing `tvm.s_tir.tensor_intrin` parses hundreds of them, which takes over 30 s. This runs the
 same installed file without its registrations, and then each of those on demand.
@@ -18,12 +18,12 @@ from tvm.s_tir import TensorIntrin
 def register(*names: str) -> None:
     for name in names:
         if TensorIntrin.get(name, allow_missing=True) is None:
-            _registrations()[name]()
+            _registrations(_file_of(name))[name]()
 
 
 def register_stock_space() -> None:
     """Those that MetaSchedule's own space for tensor cores may ask for."""
-    register(*(name for name in _registrations() if "wmma_" in name or "m16n8k8" in name))
+    register(*(name for name in _registrations("cuda") if "wmma_" in name or "m16n8k8" in name))
 
 
 def register_for(trace: str) -> None:
@@ -32,10 +32,15 @@ def register_for(trace: str) -> None:
     register(*(attributes[0] for kind, _, attributes, _ in instructions if kind == "Tensorize"))
 
 
+def _file_of(name: str) -> str:
+    return "rocm" if name.startswith("rocm_") else "hexagon" if name.endswith("_vrmpy") else "cuda"
+
+
 @functools.cache
-def _registrations() -> dict[str, Callable[[], None]]:
-    path = Path(tvm.s_tir.__file__).with_name("tensor_intrin") / "cuda.py"
+def _registrations(file: str) -> dict[str, Callable[[], None]]:
+    path = Path(tvm.s_tir.__file__).with_name("tensor_intrin") / f"{file}.py"
     namespace: dict[str, Any] = {"__name__": __name__, "__file__": str(path)}
+    namespace["__package__"] = "tvm.s_tir.tensor_intrin"
 
     def run(statement: ast.stmt) -> None:
         exec(compile(ast.Module([statement], []), path, "exec"), namespace)
@@ -46,6 +51,10 @@ def _registrations() -> dict[str, Callable[[], None]]:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name("TensorIntrin")), [name, *_])):
                 key = namespace[name.id] if isinstance(name, ast.Name) else ast.literal_eval(name)
                 found[key] = functools.partial(run, statement)
+            case ast.ImportFrom("dot_product_common") | ast.Assign(
+                [ast.Tuple()], ast.Call(ast.Name("get_dp4a_intrin"))
+            ):
+                pass  # any import from that package would run all of it
             case _:
                 run(statement)
     return found

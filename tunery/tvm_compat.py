@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -17,8 +18,9 @@ def as_looked_up(function_or_module: Any) -> Any:
 
 
 def importable_script(module: Any) -> str:
-    """TVM prints its imports as comments, and int4 constants in a form that it cannot parse."""
+    """TVM prints its imports as comments, and names for int4 and long vectors that it lacks."""
     script = re.sub(r"^# (from tvm\b)", r"\1", module.script(), flags=re.MULTILINE)
+    script = re.sub(r": T\.let\[T\.\w+x128\] = ", ": T.let = ", script)
     return script.replace("T.int4(", 'T.IntImm("int4", ') + "\n"
 
 
@@ -35,7 +37,7 @@ def generic_space(target: Any) -> Any:
     Left to choose by target, it asks on AVX-512, AArch64 and CUDA for intrinsics that are not
     registered here, and that a user's TVM would have to import before reading the log.
     """
-    kind = target.kind.name
+    kind = "cuda" if target.kind.name == "rocm" else target.kind.name
     return ms.space_generator.PostOrderApply(
         sch_rules=list(ms.ScheduleRule.create(kind)),
         postprocs=list(ms.Postproc.create(kind)),
@@ -100,34 +102,48 @@ def with_int8_for_int4(module: str) -> str:
     return module.replace('"int4"', '"int8"')
 
 
-def build_library(module: Any, target: Any) -> Any:
-    """Build a module and export each function by its name there, whatever it was called."""
+def exported(module: Any) -> Any:
+    """Each function by its name in the module, whatever it was called."""
     functions = {
         variable.name_hint: function.with_attr("global_symbol", variable.name_hint)
         for variable, function in module.functions.items()
     }
-    return tvm.tirx.build(tvm.IRModule(functions, attrs=module.attrs), target)
+    return tvm.IRModule(functions, attrs=module.attrs)
 
 
-def build_cuda_source(module: Any, target: Any, config: dict[str, bool]) -> tuple[Any, Any]:
-    """A library whose kernels are still source, and the module once host and kernels are apart.
+def build_library(module: Any, target: Any) -> Any:
+    return tvm.tirx.build(exported(module), target)
 
-    On a machine with a GPU, TVM would compile them at once, and for that GPU.
+
+def build_cuda_source(module: Any, target: Any) -> Any:
+    """On a machine with a GPU, TVM would compile the kernels at once, and for that GPU."""
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    try:
+        return build_library(module, target)
+    finally:
+        del os.environ["TVM_COMPILE_FORCE_FALLBACK"]
+
+
+def hsaco_of(library: Any) -> bytes:
+    """TVM gives a ROCm library's machine code out only as text, or inside its own packing."""
+    packed = bytes(tvm.get_global_func("runtime.ModulePackImportsToTensor")(library).numpy())
+    start = packed.index(b"\x7fELF")
+    return packed[start : start + int.from_bytes(packed[start - 8 : start], "little")]
+
+
+def watching_split(inspect: Callable[[Any], None], config: dict[str, bool] | None = None) -> Any:
+    """A context in which a build shows its module once host and kernels are apart.
+
+    Only then are the launches plain, and LLVM has not yet ended the process over one of them.
     """
-    seen = []
 
     @tvm.instrument.pass_instrument
     class Watcher:
         def run_after_pass(self, lowered: Any, step: Any) -> None:
             if step.name == "tirx.SplitHostDevice":
-                seen.append(lowered)
+                inspect(lowered)
 
-    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
-    try:
-        with tvm.transform.PassContext(config=config, instruments=[Watcher()]):
-            return build_library(module, target), seen[0]
-    finally:
-        del os.environ["TVM_COMPILE_FORCE_FALLBACK"]
+    return tvm.transform.PassContext(config=config, instruments=[Watcher()])
 
 
 def nodes_of(root: Any, kind: Any) -> list[Any]:

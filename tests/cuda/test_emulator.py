@@ -10,9 +10,9 @@ import pytest
 from tests.gpu_kernels import gpu_rule, program_of
 from tests.kernels import inputs_for
 from tests.support import operator
-from tunery.cuda.emulator.running import Emulator
-from tunery.cuda.emulator.translation import NotCoveredError
-from tunery.cuda.launches import Launch, Program
+from tunery.gpu.emulator.compiler import NotCoveredError
+from tunery.gpu.emulator.running import Emulator
+from tunery.gpu.launches import Launch, Program
 from tunery.workers.checking import Case, WrongError
 
 PRODUCT = operator("matmul m=50 n=40 k=72 dtype=fp16")

@@ -10,10 +10,11 @@ from tests.functions import traced
 from tests.gpu_kernels import gpu_task
 from tests.support import operator
 from tunery import tvm_compat
-from tunery.cuda.lowering import compile_cubin, lower
+from tunery.cuda.cubin import compile_cubin
 from tunery.errors import InvalidError
+from tunery.gpu.lowering import lower
 from tunery.search.hardware import Gpu
-from tunery.workers.cuda_targets import resolve_cuda
+from tunery.workers.gpu_targets import resolve_cuda
 
 
 def lowered(function, steps):

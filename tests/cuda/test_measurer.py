@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import tvm
 
-from tests.cuda.standin import Measurer
 from tests.gpu_kernels import gpu_rule
+from tests.standins import Measurer
 from tests.support import TUNERY, Server, environment, operator, wait_until
-from tunery.cuda.emulator import translation
-from tunery.cuda.lowering import lower
+from tunery.gpu.emulator import cuda as translation
+from tunery.gpu.lowering import lower
 from tunery.settings import Settings
 from tunery.workers.binary import Binary
 from tunery.workers.building import linked
@@ -52,12 +52,11 @@ def attached(home, measurer):
         yield gpu, workshop.make_cases("add", workshop.load(ADD), ADD)
 
 
-def add_kernel(folder, before=""):
+def add_kernel(folder):
     rule = gpu_rule(ADD, "thread_loops")
     schedule = rule.apply({"threads": 128, "vector": 1, "turns": 1})
     library, program = lower(schedule.mod, rule.task.target, rule.task.gpu)
-    head, _, body = program.source.rpartition("y_ptr) {\n")
-    translation.build(f"{head}y_ptr) {{\n{before}\n{body}", folder / "cubin")
+    translation.build(program.source, folder / "cubin")
     return Binary(linked(library), device_code=(folder / "cubin").read_bytes()).encode()
 
 
@@ -73,23 +72,6 @@ def test_it_runs_without_the_compiler_and_reports_the_gpu(home, measurer, attach
     )
     [announcement] = (home / directory.FOLDER).iterdir()
     assert stat.S_IMODE(announcement.stat().st_mode) == 0o600
-
-
-@pytest.mark.parametrize(
-    ("planted", "status", "cause"),
-    [
-        ("if (blockIdx.x) return;", "wrong", "128 of 256 values of out are wrong"),
-        ("out_ptr[256] = 0;", "wrong", "wrote outside out"),
-        ("if (blockIdx.x) y_ptr[0] = 9;", "wrong", "changed its input y"),
-        ("*(volatile int*)8 = 1;", "crashed", "illegal memory access"),
-        ('for (;;) __asm__("");', "timed_out", "did not return within 1 s"),
-    ],
-)
-def test_a_bad_kernel_is_named_and_the_next_is_measured(attached, tmp_path, planted, status, cause):
-    gpu, cases = attached
-    verdict = gpu.check(cases, 1, add_kernel(tmp_path, planted))
-    assert (verdict.status, cause in verdict.cause) == (status, True), verdict
-    assert gpu.measure(cases, 60, add_kernel(tmp_path), None).latency_s > 0
 
 
 def test_each_timed_run_has_events_and_a_flush_of_twice_the_cache(home, attached, tmp_path):
@@ -158,6 +140,8 @@ def test_a_measurer_elsewhere_is_reached_by_address_and_key(tmp_path, standin):
     [
         ({"STANDIN_NO_DEVICE": "1"}, [], 1, "no CUDA GPU: no CUDA-capable device is detected"),
         ({"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": ""}, [], 1, "no CUDA GPU: "),
+        ({"STANDIN_NO_DEVICE": "1"}, ["--gpu", "ROCm"], 1, "no ROCm GPU: no ROCm-capable device"),
+        ({}, ["--board", "dsp"], 2, "--board: 'dsp' is not of the form host:port"),
         ({}, ["--host", "0.0.0.0"], 2, "--host: set TUNERY_MEASURER_KEY"),
         ({"TUNERY_MEASURER_KEY": "short"}, [], 2, "TUNERY_MEASURER_KEY: give 16 to 200"),
     ],

@@ -28,7 +28,7 @@ from tests.kernels import inputs_for, run
 from tests.search.gpu_spaces import BY_RULE
 from tests.search.spaces import SEEDS, any_knobs
 from tests.support import operator
-from tunery.cuda.emulator.running import Emulator
+from tunery.gpu.emulator.running import Emulator
 from tunery.search.rules.base import DeclinedError
 from tunery.search.rules.registry import RuleSet
 from tunery.tvm_compat import as_looked_up

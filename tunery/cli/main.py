@@ -46,7 +46,7 @@ def tune(
     ],
     target: Annotated[
         str | None,
-        typer.Option(help="cpu (the default), cuda, cuda:sm_90, a TVM tag, or TVM's target JSON."),
+        typer.Option(help="cpu (the default), cuda, rocm:gfx90a, a TVM tag, or target JSON."),
     ] = None,
     trials: Annotated[
         int | None, typer.Option(help="Stop after this many candidates. 0 times nothing.")
@@ -91,7 +91,7 @@ def serve(
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )
 def measurer(context: typer.Context) -> None:
-    """Check and time kernels on this machine's NVIDIA GPU."""
+    """Check and time kernels on a GPU or a Hexagon board."""
     from tunery.measurer import main  # it has its own parser, for machines without Typer
 
     raise typer.Exit(main(context.args))

@@ -1,1 +1,1 @@
-"""From a schedule to CUDA source, a cubin, and a run on the host."""
+"""NVIDIA's compiler."""

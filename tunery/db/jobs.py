@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from tunery.db.models import JobRow, TrialRow, now
 from tunery.errors import BusyError, ConflictError, NotFoundError, brief
 from tunery.jobs import Best, Device, Job, JobRequest, JobState, RuleReport, Timing, Trial
+from tunery.rewrites import is_rewrite
 from tunery.search.candidates import packs_ahead
 from tunery.settings import Settings
 from tunery.targets import parse_target, target_text
@@ -91,7 +92,7 @@ class Jobs:
         with self._sessions() as session:
             job_row(session, job_id)
             rows = session.scalars(query.order_by(TrialRow.number).limit(limit))
-            return [Trial.model_validate(row, from_attributes=True) for row in rows]
+            return list(map(_trial_view, rows))
 
 
 def job_row(session: Session, job_id: str, field: str = "id") -> JobRow:
@@ -106,17 +107,25 @@ def _key_of(request: JobRequest) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
+def _trial_view(row: TrialRow) -> Trial:
+    trial = Trial.model_validate(row, from_attributes=True)
+    trial.latency_s, trial.packets = trial.timing.seconds_and_packets(row.latency_s)
+    return trial
+
+
 def _view(row: JobRow) -> Job:
     best = device = None
     if row.best_trial and row.workload:
-        latency = row.best_latency_s
+        latency, packets = Timing(row.best_trial.timing).seconds_and_packets(row.best_latency_s)
         best = Best(
             latency_s=latency,
             gflops=row.workload.flops / latency / 1e9 if latency else None,
+            packets=packets,
             timing=Timing(row.best_trial.timing),
             verified=row.best_trial.verified,
             unverified_because=None if row.best_trial.verified else row.best_trial.cause,
             packs_ahead=packs_ahead(row.best_trial.trace or ""),
+            rewrite=is_rewrite(row.best_trial.trace or ""),
             rule=row.best_trial.rule,
             knobs=row.best_trial.knobs,
             trial_id=row.best_trial.id,

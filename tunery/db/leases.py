@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from tunery.db.jobs import UNFINISHED, job_row
 from tunery.db.models import JobRow, RecordRow, TrialRow, now
-from tunery.db.trials import NewTrial, TaskKey
+from tunery.db.trials import NewTrial, TaskKey, record_row
 from tunery.jobs import JobState, RuleReport, Timing, TrialStatus
 
 # Only this many of the oldest jobs take turns, so that a worker can keep all of them warm.
@@ -117,7 +117,7 @@ class Leases:
             job.state, job.waiting_for, job.parked = JobState.RUNNING, None, False
             job.workload_id, job.setup_id = task
             job.rules = [report.model_dump() for report in rules]
-            _adopt(job, session.get(RecordRow, (task.setup_id, Timing.MEASURED, task.workload_id)))
+            _adopt(job, record_row(session, task))
 
     def commit(self, lease: Lease, progress: Progress) -> None:
         with self._holding(lease) as (session, job):

@@ -44,8 +44,11 @@ class Records:
         with self._sessions() as session:
             setups = session.scalars(query.order_by(SetupRow.id)).all()
             if not setups:
+                others = select(RecordRow.timing).where(RecordRow.setup_id.in_(requested))
+                offered = " or ".join(sorted(session.scalars(others.distinct())))
+                hint = f"; there are some with timing {offered}" if offered else ""
                 raise NotFoundError(
-                    f"there are no records for {text} with timing {timing}", "target"
+                    f"there are no records for {text} with timing {timing}{hint}", "target"
                 )
             setup = _only(setups, device, threads)
             records = session.scalars(
@@ -78,6 +81,7 @@ def _only(setups: Sequence[SetupRow], device: str | None, threads: int | None) -
 
 def _entry(workload: WorkloadRow, trial: TrialRow, latency_s: float | None) -> LogEntry:
     assert trial.trace is not None
+    seconds, packets = Timing(trial.timing).seconds_and_packets(latency_s)
     return LogEntry(
         title=workload.title,
         operator=workload.operator,
@@ -87,7 +91,8 @@ def _entry(workload: WorkloadRow, trial: TrialRow, latency_s: float | None) -> L
         arguments=arguments_of(workload),
         trace=trial.trace,
         rule=trial.rule,
-        latency_s=latency_s,
+        latency_s=seconds,
+        packets=packets,
         verified=trial.verified,
     )
 

@@ -22,6 +22,8 @@ Row = TypeVar("Row", bound=Base)
 FEATURE_DTYPE = "<f4"
 PRECEDENTS_SEARCHED = 2000
 FURTHEST_PRECEDENT = 2.0
+# A setup has one device, so its times are all measured or all emulated.
+TIMED = RecordRow.timing.in_([Timing.MEASURED, Timing.EMULATED])
 
 
 class TaskKey(NamedTuple):
@@ -40,6 +42,7 @@ class NewTrial:
     comparable_s: float | None = None
     score: float | None = None
     verified: bool = False
+    timing: Timing = Timing.MEASURED  # of its latency, if it has one
 
     def as_row(self) -> TrialRow:
         row = TrialRow(
@@ -49,7 +52,7 @@ class NewTrial:
             score=self.score,
             status=self.status,
             cause=self.cause,
-            timing=Timing.MEASURED if self.latency_s else Timing.NONE,
+            timing=self.timing if self.latency_s else Timing.NONE,
             verified=self.verified,
             latency_s=self.latency_s,
             comparable_s=self.comparable_s,
@@ -100,7 +103,7 @@ class Trials:
         query = (
             select(SetupRow.device)
             .join(RecordRow)
-            .where(RecordRow.workload_id == workload_id, RecordRow.timing == Timing.MEASURED)
+            .where(RecordRow.workload_id == workload_id, TIMED)
             .where(SetupRow.target == target)
         )
         with self._sessions() as session:
@@ -120,9 +123,9 @@ class Trials:
         with self._sessions() as session:
             return str(session.scalars(select(TrialRow.trace).where(TrialRow.id == trial_id)).one())
 
-    def record(self, task: TaskKey, timing: Timing = Timing.MEASURED) -> StoredRecord | None:
+    def record(self, task: TaskKey, timed: bool = True) -> StoredRecord | None:
         with self._sessions() as session:
-            row = session.get(RecordRow, (task.setup_id, timing, task.workload_id))
+            row = record_row(session, task, timed)
             return StoredRecord(row.trial_id, row.latency_s) if row else None
 
     def precedents(self, task: TaskKey, count: int) -> list[Proposal]:
@@ -132,7 +135,7 @@ class Trials:
             .select_from(RecordRow)
             .join(RecordRow.workload)
             .join(RecordRow.trial)
-            .where(RecordRow.setup_id == task.setup_id, RecordRow.timing == Timing.MEASURED)
+            .where(RecordRow.setup_id == task.setup_id, TIMED)
             .where(RecordRow.workload_id != task.workload_id)
             .order_by(RecordRow.workload_id.desc())
             .limit(PRECEDENTS_SEARCHED)
@@ -151,7 +154,7 @@ class Trials:
         query = (
             select(RecordRow.workload_id, RecordRow.setup_id)
             .join(SetupRow)
-            .where(SetupRow.kind == kind, RecordRow.timing == Timing.MEASURED)
+            .where(SetupRow.kind == kind, TIMED)
             .order_by(func.random())
         )
         with self._sessions() as session:
@@ -195,6 +198,11 @@ class Trials:
         )
         with self._sessions.begin() as session:
             session.merge(row)
+
+
+def record_row(session: Session, task: TaskKey, timed: bool = True) -> RecordRow | None:
+    query = select(RecordRow).filter_by(**task._asdict()).where(TIMED if timed else ~TIMED)
+    return session.scalars(query).first()
 
 
 def arguments_of(workload: WorkloadRow) -> tuple[TensorSpec, ...]:

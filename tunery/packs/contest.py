@@ -13,14 +13,15 @@ from typing import Any, Self
 
 import tvm
 
-from tunery.cuda.toolkit import capability_of
 from tunery.errors import TuneryError
 from tunery.workers import cases
+from tunery.workers.gpu_targets import architecture_of, runs_on
 from tunery.workers.inputs import INPUT_STYLES
 from tunery.workers.measurers import rpc_client, service
 from tunery.workers.measurers.bench import Device
 from tunery.workers.measurers.cpu import CpuDevice, model_name
 from tunery.workers.measurers.cuda import CudaDevice
+from tunery.workers.measurers.rocm import RocmDevice
 from tunery.workers.messages import Address, DeviceInfo, TrialStatus, Verdict
 from tunery.workers.timing import format_time
 
@@ -130,15 +131,13 @@ class Contest:
 
 
 def _device_for(target: Entry, threads: int) -> Device:
-    if target["kind"] != "cuda":
+    if target["kind"] == "llvm":
         model = model_name(target.get("mcpu", "generic"))
         return CpuDevice(DeviceInfo("cpu", model, threads, json.dumps(target)))
-    device = CudaDevice(flush_l2=False)
-    info = device.describe()
-    if info.gpu and info.gpu.capability != capability_of(target["arch"]):
-        raise TuneryError(
-            f"this pack is for {target['arch']}, and the {info.model} is sm_{info.gpu.capability}"
-        )
+    device = (CudaDevice if target["kind"] == "cuda" else RocmDevice)(flush_l2=False)
+    if not runs_on(target, info := device.describe()):
+        wanted, found = (architecture_of(each) for each in (target, json.loads(info.target)))
+        raise TuneryError(f"this pack is for {wanted}, and the {info.model} is {found}")
     return device
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from tunery import tensor_intrinsics
-from tunery.search.hardware import Gpu
 from tunery.search.rules.base import DeclinedError
 from tunery.search.rules.generic import Generic
 from tunery.tvm_compat import trace_text
@@ -29,7 +28,7 @@ class _StockSpace(Generic):
         return self.task.target
 
     def _space(self) -> Any:
-        if not isinstance(self.task.machine, Gpu):
+        if self.task.machine.kind != "cuda":
             return super()._space()
         tensor_intrinsics.register_stock_space()
         return ms.space_generator.PostOrderApply()

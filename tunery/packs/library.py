@@ -34,7 +34,8 @@ def call_for(operator: dict[str, Any], inputs: list[Any], out: Any) -> tuple[str
     if op not in ("matmul", "conv2d"):
         raise NotImplementedError(f"no PyTorch call stands for {op}")
     product = (_matmul if op == "matmul" else _conv2d)(operator, *inputs)
-    name = {"matmul": "cuBLAS", "conv2d": "cuDNN"}[op] if out.is_cuda else f"PyTorch's {op}"
+    on_nvidia = out.is_cuda and not torch.version.hip
+    name = {"matmul": "cuBLAS", "conv2d": "cuDNN"}[op] if on_nvidia else f"PyTorch's {op}"
     if (activation := operator["activation"]) in (None, "none"):
         return name, product
     return name, lambda: getattr(functional, activation)(product())
@@ -82,7 +83,7 @@ def _seconds(call: Call, runs: int, on_gpu: bool) -> float:
 def main(operator: dict[str, Any], arguments: list[Any], kind: str, threads: int) -> dict[str, Any]:
     if operator.get("dtype") == "int4":
         raise NotImplementedError("PyTorch has no int4 product")
-    on_gpu = kind == "cuda"
+    on_gpu = kind in ("cuda", "rocm")  # PyTorch calls both cuda
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # Tunery's float32 is not rounded to TF32 either

@@ -27,11 +27,13 @@ EXTRAS_TIMEOUT = 600
 
 class Pack:
     def __init__(self, store: Store, workshop: Workshop, target: TargetSpec) -> None:
-        if target == {"kind": "cuda"}:
+        if target in ({"kind": "cuda"}, {"kind": "rocm"}):
             raise InvalidError("name the GPU's architecture, as in cuda:sm_90", "target")
         self._trials = store.trials
         self._workshop = workshop
         self._target = workshop.resolve(target)
+        if self._target.kind == "hexagon":
+            raise InvalidError("a pack cannot run on Hexagon; attach the board instead", "target")
         self.files: dict[str, bytes] = {}
         self.plan: dict[str, Any] = {
             "format_version": RESULTS_FORMAT,
@@ -45,7 +47,7 @@ class Pack:
     def add(self, request: JobRequest, peer_samples: int) -> dict[str, Any]:
         """Returns the workload's entry in the plan."""
         workshop, target, workload = self._workshop, self._target, request.workload
-        function = workshop.load(workload, on_gpu=target.kind == "cuda")
+        function = workshop.load(workload, target.on_gpu)
         check_buildable(function, target)
         task, spec = stored_task(self._trials, workload, function, target)
         compiler = workshop.compiler(spec)

@@ -93,7 +93,7 @@ class Importer:
 
     def add(self, result: WorkloadResult) -> Imported:
         store, target = self._store, self._target
-        function = self._workshop.load(result.workload, on_gpu=target.kind == "cuda")
+        function = self._workshop.load(result.workload, target.on_gpu)
         task, spec = stored_task(store.trials, result.workload, function, target)
         compiler = self._workshop.compiler(spec)
         history, record = store.trials.history(task), store.trials.record(task)

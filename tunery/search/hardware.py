@@ -14,8 +14,25 @@ class Cpu:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
+    kind: ClassVar[str] = "cpu"
+
     def lanes(self, dtype: str) -> int:
         return max(1, self.vector_bytes // np.dtype(dtype).itemsize)
+
+
+@dataclass(frozen=True)
+class Hexagon(Cpu):
+    """One hardware thread, with HVX for integers."""
+
+    threads: int = 1
+    vector_bytes: int = 128
+    vector_registers: int = 32
+
+    kind: ClassVar[str] = "hexagon"
+
+    def lanes(self, dtype: str) -> int:
+        is_integer = np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize <= 4
+        return super().lanes(dtype) if is_integer else 1
 
 
 @dataclass(frozen=True)
@@ -26,12 +43,22 @@ class Gpu:
     max_threads: int = 1024
     l2_bytes: int = 40 << 20
     capability: int = 0  # NVIDIA's compute capability times ten; 0 for other makers
+    gfx: str = ""  # AMD's name for its architecture
 
     # The widest load or store that one thread makes.
     VECTOR_BYTES: ClassVar[int] = 16
 
     def lanes(self, dtype: str) -> int:
         return self.VECTOR_BYTES // np.dtype(dtype).itemsize
+
+    @property
+    def kind(self) -> str:
+        return "rocm" if self.gfx else "cuda"
+
+    @property
+    def tile_scope(self) -> str:
+        """Only a dynamic array can take all of NVIDIA's. For AMD, TVM has no barrier on one."""
+        return "shared" if self.gfx else "shared.dyn"
 
     @property
     def static_shared_bytes(self) -> int:

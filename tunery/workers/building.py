@@ -1,5 +1,6 @@
 """Building candidates, and emulating those for a GPU. Runs in the build processes."""
 
+import dataclasses
 import json
 import os
 import shlex
@@ -9,16 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from tunery import logs, prepack, tensor_intrinsics
-from tunery.cuda.emulator.running import Emulator
-from tunery.cuda.emulator.translation import NotCoveredError
-from tunery.cuda.launches import Program
-from tunery.cuda.lowering import compile_cubin, lower
+from tunery import logs, prepack, rewrites, tensor_intrinsics
+from tunery.cuda.cubin import compile_cubin
+from tunery.gpu.emulator.compiler import NotCoveredError
+from tunery.gpu.emulator.running import Emulator
+from tunery.gpu.lowering import lower
+from tunery.hexagon import toolkit as hexagon
 from tunery.search.candidates import packs_ahead
-from tunery.search.hardware import Gpu
-from tunery.tvm_compat import build_library
+from tunery.search.hardware import Cpu, Machine
+from tunery.tvm_compat import build_library, hsaco_of
 from tunery.workers.binary import Binary
 from tunery.workers.checking import WrongError, load_cases
 from tunery.workers.compiling import task_of
@@ -28,22 +31,37 @@ from tunery.workloads.inspection import spec_of
 
 def build(spec: TaskSpec, trace: str, link: bool) -> bytes:
     """An encoded `Binary`. Without `link` it only shows that the trace builds, and cannot run."""
-    target = task_of(spec).target
-    if isinstance(spec.machine, Gpu):
-        library, program = _lower_for_gpu(spec, trace)
+    module, packed = _applied(spec, trace), {}
+    if packs_ahead(trace):
+        module, positions = prepack.split(module)
+        packed = {position: spec_of(module["main"].params[position]) for position in positions}
+    binary = binary_of(module, task_of(spec).target, spec.machine, link)
+    return dataclasses.replace(binary, packed=packed).encode()
+
+
+def binary_of(module: Any, target: Any, machine: Machine, link: bool) -> Binary:
+    if isinstance(machine, Cpu):
+        library = build_library(module, target)
+        if machine.kind == "cpu":
+            return Binary(linked(library) if link else object_code(library))
+        code = object_code(library)
+        return Binary(hexagon.shared_library(code) if link else b"", device_code=code)
+    library, program = lower(module, target, machine)
+    if machine.kind == "cuda":
         cubin = compile_cubin(program.source, target)
-        return Binary(linked(library) if link else b"", device_code=cubin).encode()
-    module = _applied(spec, trace)
-    module, positions = prepack.split(module) if packs_ahead(trace) else (module, [])
-    library = build_library(module, target)
-    packed = {position: spec_of(module["main"].params[position]) for position in positions}
-    return Binary(linked(library) if link else _object_code(library), packed).encode()
+        return Binary(linked(library) if link else b"", device_code=cubin)
+    if program.launches is None:
+        raise ValueError("it runs loops or branches on the host, which the measurer cannot")
+    plan = dataclasses.asdict(dataclasses.replace(program, source=""))
+    return Binary(json.dumps(plan).encode(), device_code=hsaco_of(library))
 
 
 def emulate(spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
     """The host emulator's verdict, or why it has none."""
+    task = task_of(spec)
+    _, program = lower(_applied(spec, trace), task.target, task.gpu)
     try:
-        Emulator(_lower_for_gpu(spec, trace)[1]).check(*load_cases(cases))
+        Emulator(program).check(*load_cases(cases))
     except NotCoveredError as reason:
         return f"the host emulator does not cover it: {reason}"
     except WrongError as error:
@@ -54,25 +72,24 @@ def emulate(spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
 def _applied(spec: TaskSpec, trace: str) -> Any:
     """By way of a log, so that what is checked and timed is what users get."""
     task, function = task_of(spec), spec.function
+    module, saved = task.module, (function.structural_hash, function.module)
+    if rewrites.is_rewrite(trace):
+        rewrite = rewrites.decode(trace)
+        module, saved, trace = tvm.ir.load_json(rewrite.module), rewrite[:2], rewrite.trace
     tensor_intrinsics.register_for(trace)
     with tempfile.TemporaryDirectory() as folder:
-        workload = logs.workload_line(function.structural_hash, function.module)
+        workload = logs.workload_line(*saved)
         record = logs.record_line(0, trace, None, json.loads(spec.target), function.arguments)
         Path(folder, logs.WORKLOAD_FILE).write_text(workload, encoding="utf-8")
         Path(folder, logs.RECORD_FILE).write_text(record, encoding="utf-8")
         database = ms.database.JSONDatabase(work_dir=folder)
-        scheduled = ms.tir_integration.compile_tir(database, task.module, task.target)
+        scheduled = ms.tir_integration.compile_tir(database, module, task.target)
     if scheduled is None:
         raise RuntimeError("TVM does not find the record in its own log")
     return scheduled.mod
 
 
-def _lower_for_gpu(spec: TaskSpec, trace: str) -> tuple[Any, Program]:
-    task = task_of(spec)
-    return lower(_applied(spec, trace), task.target, task.gpu)
-
-
-def _object_code(library: Any) -> bytes:
+def object_code(library: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         library.write_to_file(str(path := Path(folder, "kernel.o")))
         return path.read_bytes()

@@ -10,13 +10,13 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tunery import prepack, tensor_intrinsics
+from tunery import prepack, rewrites, tensor_intrinsics
 from tunery.cost_model.features import FeatureExtractor
 from tunery.search.candidates import Candidate, Knobs, Proposal, RuleOffer, packs_ahead
 from tunery.search.rules.base import DeclinedError, Rule, Task
 from tunery.search.rules.plain import Plain
 from tunery.search.rules.registry import RuleSet
-from tunery.tvm_compat import trace_text
+from tunery.tvm_compat import importable_script, trace_text
 from tunery.workers.messages import TaskSpec
 
 
@@ -76,8 +76,19 @@ def replay(spec: TaskSpec, proposal: Proposal, trace: str) -> Candidate:
     return replace(candidate, trace=trace)
 
 
+def _as_rewrite(module: Any) -> str:
+    rewrite = rewrites.Rewrite(
+        structural_hash=str(tvm_ffi.structural_hash(module) % 2**64),
+        module=tvm.ir.save_json(module),
+        script=importable_script(module),
+        trace=trace_text(tvm.s_tir.Schedule(module)),
+    )
+    return rewrites.encode(rewrite)
+
+
 def _candidate(spec: TaskSpec, proposal: Proposal, scheduled: Any, rule: Rule) -> Candidate:
-    trace, extractor = trace_text(scheduled), _tools(spec)[1]
+    extractor = _tools(spec)[1]
+    trace = _as_rewrite(scheduled.mod) if rule.rewrites else trace_text(scheduled)
     timed = prepack.split(scheduled.mod).module if packs_ahead(trace) else scheduled.mod
     return Candidate(
         proposal=proposal,

@@ -16,6 +16,18 @@ class TrialStatus(StrEnum):
     WRONG = "wrong"
 
 
+class Timing(StrEnum):
+    """Where a time came from. Times from different sources are never compared."""
+
+    MEASURED = "measured"
+    EMULATED = "emulated"
+    NONE = "none"
+
+    def seconds_and_packets(self, cost: float | None) -> tuple[float | None, int | None]:
+        """Inside Tunery a count of packets goes where seconds would. Users get one or the other."""
+        return (None, round(cost)) if cost and self == Timing.EMULATED else (cost, None)
+
+
 class Address(NamedTuple):
     host: str
     port: int
@@ -33,10 +45,12 @@ class DeviceInfo:
     l1_bytes: int = Cpu.l1_bytes
     l2_bytes: int = Cpu.l2_bytes
     gpu: Gpu | None = None
+    timing: Timing = Timing.MEASURED
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return replace(cls(**data), gpu=Gpu(**data["gpu"]) if data["gpu"] else None)
+        gpu = Gpu(**data["gpu"]) if data["gpu"] else None
+        return replace(cls(**data), gpu=gpu, timing=Timing(data["timing"]))
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,11 @@ class ResolvedTarget:
     kind: str
     machine: Machine | None  # None where there are no rules for the kind
     device: DeviceInfo | None  # None where no attached measurer can run its code
+    emulator_lacks: str | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.machine, Gpu)
 
     @property
     def threads(self) -> int:

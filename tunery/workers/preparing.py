@@ -7,9 +7,10 @@ from typing import Any
 from tvm.target import Target, codegen
 
 from tunery.errors import InvalidError, brief, summary_of
-from tunery.search.hardware import Cpu, vector_unit
+from tunery.hexagon import toolkit as hexagon
+from tunery.search.hardware import Cpu, Hexagon, vector_unit
 from tunery.targets import HOST_CPU, TargetSpec, target_text
-from tunery.workers.cuda_targets import resolve_cuda, runs_on
+from tunery.workers.gpu_targets import resolve_cuda, resolve_rocm, runs_on
 from tunery.workers.messages import DeviceInfo, ResolvedTarget
 
 # LLVM lists these among a CPU's features, but they are hints and need no instruction.
@@ -27,8 +28,10 @@ def resolve_target(
     target = _parse(json.loads(device.target) if requested == HOST_CPU else requested)
     config = json.loads(str(target))
     description = target_text(requested)
-    if target.kind.name == "cuda":
-        return _resolve_cuda(requested, config, attached)
+    if target.kind.name in ("cuda", "rocm"):
+        return _resolve_gpu(requested, config, attached)
+    if target.kind.name == "hexagon" or config.get("mtriple", "").startswith("hexagon"):
+        return _resolve_hexagon(description, config, attached)
     if target.kind.name != "llvm":
         return ResolvedTarget(description, target_text(config), target.kind.name, None, None)
 
@@ -47,19 +50,37 @@ def resolve_target(
     )
 
 
-def _resolve_cuda(
+def _resolve_gpu(
     requested: TargetSpec, config: dict[str, Any], attached: Sequence[DeviceInfo]
 ) -> ResolvedTarget:
     """TVM fills in an arch and limits of its own, so only what the user wrote counts."""
     if isinstance(requested, dict) and "tag" not in requested:
         given = {option: config[option] for option in requested if option in config}
     else:
-        given = {option: config[option] for option in ("arch", "host") if option in config}
+        given = {
+            option: config[option]
+            for option in ("kind", "arch", "mcpu", "host")
+            if option in config
+        }
     if "host" in given:
         _parse(given["host"])
     device = next((device for device in attached if runs_on(given, device)), None)
-    resolved, gpu = resolve_cuda(given, device.gpu if device else None)
-    return ResolvedTarget(target_text(requested), target_text(resolved), "cuda", gpu, device)
+    resolve = resolve_cuda if given["kind"] == "cuda" else resolve_rocm
+    resolved, gpu = resolve(given, device.gpu if device else None)
+    return ResolvedTarget(target_text(requested), target_text(resolved), gpu.kind, gpu, device)
+
+
+def _resolve_hexagon(
+    description: str, config: dict[str, Any], attached: Sequence[DeviceInfo]
+) -> ResolvedTarget:
+    """With no `mcpu`, it is that of an attached board."""
+    boards = {json.loads(d.target)["mcpu"]: d for d in reversed(attached) if d.kind == "hexagon"}
+    processor = config.get("mcpu") or next(iter(boards), f"hexagon{hexagon.ASSUMED_VERSION}")
+    if processor.removeprefix("hexagon") not in hexagon.VERSIONS:
+        known = ", ".join(f"hexagon{version}" for version in hexagon.VERSIONS)
+        raise InvalidError(f"unknown mcpu {brief(processor)}; choose from {known}", "target")
+    target = target_text(hexagon.target_for(processor.removeprefix("hexagon")))
+    return ResolvedTarget(description, target, "hexagon", Hexagon(), boards.get(processor))
 
 
 def _parse(config: TargetSpec) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunery.db.leases import Champion, Progress
 from tunery.db.trials import NewTrial, StoredRecord, Trials
-from tunery.jobs import TrialStatus
+from tunery.jobs import Timing, TrialStatus
 from tunery.workers.compiler import Compiler
 from tunery.workers.measurers.client import Measurer, MeasurerError
 from tunery.workers.messages import Verdict
@@ -48,10 +48,13 @@ class Referee:
         self._trials = trials
         self._cases = cases
         self._longest = limit
+        self._timing = measurer.device.timing
         self._checked: dict[int, bytes] = {}  # stored leaders that have passed in this job
 
     def measure(self, trial: NewTrial, binary: bytes, pacer: Pacer | None) -> None:
-        limit = self._longest
+        limit, trial.timing = self._longest, self._timing
+        if self._timing == Timing.EMULATED:
+            pacer = None  # a count does not drift
         if pacer:
             limit = min(limit, max(MINIMUM_LIMIT, HANG_FACTOR * pacer.comparable_s))
         verdict = self._measurer.measure(
@@ -109,9 +112,9 @@ class Referee:
         place = min(times, key=handicapped)
         winner, latency = entrants[place].trial, times[place]
         if record and record.latency_s and winner == holder:
-            progress.champion = Champion(winner, min(latency, record.latency_s))
+            progress.champion = Champion(winner, min(latency, record.latency_s), self._timing)
         else:
-            progress.champion = Champion(winner, latency)
+            progress.champion = Champion(winner, latency, self._timing)
         return latency
 
     def time(self, entrant: Entrant) -> float | None:
@@ -128,6 +131,7 @@ class Referee:
         if not entrants:
             return
         binaries = [entrant.binary for entrant in entrants]
+        seconds = 0 if self._timing == Timing.EMULATED else seconds
         try:
             yield from enumerate(self._measurer.race(self._cases, self._longest, seconds, binaries))
         except MeasurerError:

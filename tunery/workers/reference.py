@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 
 from tunery.runtime_compat import use_threads
@@ -16,6 +17,7 @@ from tunery.search.analysis import Schedule, Stage, loops_by_axis, stages_of
 from tunery.search.loops import spread
 from tunery.tvm_compat import build_library, with_int8_for_int4
 from tunery.workers import cases
+from tunery.workers.checking import poison
 from tunery.workers.inputs import InputStyle
 from tunery.workers.messages import DeviceInfo
 from tunery.workloads import inspection
@@ -32,7 +34,7 @@ def write_cases(
     """Returns False if inputs of this style give the reference no finite result."""
     recipe = recipe_for(function)
     if operator:
-        recipe = replace(recipe, overwrites_outputs=True)
+        recipe = replace(recipe, overwrites_outputs=operator.written() is None)
         run = functools.partial(_run_numpy, operator)
     else:
         use_threads(device.threads)
@@ -65,8 +67,12 @@ def build_unscheduled(function: Function, target: dict[str, Any], threads: int) 
     return build_library(schedule.mod, tvm.target.Target(target))
 
 
-def _run_numpy(operator: Operator, initial: cases.Arrays) -> cases.Arrays:
-    return {len(initial): operator.exact_reference(*initial.values())}
+def _run_numpy(operator: Operator, initial: cases.Arrays, high: bool = True) -> cases.Arrays:
+    last = len(operator.inputs())
+    output = operator.exact_reference(*(initial[index] for index in range(last)))
+    if (written := operator.written()) is not None:
+        output = np.where(written, output, initial.get(last, poison(operator.output_dtype, high)))
+    return {last: output}
 
 
 def _hasten(schedule: Schedule, stage: Stage, threads: int) -> None:

@@ -2,9 +2,10 @@
 
 import json
 
-from tunery.cuda import toolkit
+from tunery.cuda import toolkit as cuda
 from tunery.db.trials import TaskKey, Trials
 from tunery.errors import TuneryError
+from tunery.rocm import toolkit as rocm
 from tunery.workers.messages import ResolvedTarget, TaskSpec
 from tunery.workloads.catalog import Workload
 from tunery.workloads.function import Function
@@ -30,7 +31,9 @@ def stored_task(
 def check_buildable(function: Function, target: ResolvedTarget) -> None:
     if target.machine is None:
         raise TuneryError(f"there are no schedule rules for {target.kind}", "target")
+    if target.kind == "rocm":
+        rocm.check_compiler()
     if target.kind == "cuda":
-        toolkit.check_compiler(json.loads(target.target)["arch"])
+        cuda.check_compiler(json.loads(target.target)["arch"])
     elif any(argument.dtype == "int4" for argument in function.arguments):
         raise TuneryError("TVM can compute on int4 tensors only for CUDA", "workload")

@@ -9,13 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from random import Random
 
-from tunery.cuda.launches import too_large_to_emulate
 from tunery.db.leases import Champion, Progress
 from tunery.db.store import Store
 from tunery.db.trials import NewTrial, StoredRecord
+from tunery.gpu.launches import too_large_to_emulate
 from tunery.jobs import Job, RuleReport, Timing, TrialStatus
 from tunery.search.candidates import Candidate, Observation
-from tunery.search.hardware import Gpu
 from tunery.search.strategy import Pick, Round, Search
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
@@ -39,7 +38,7 @@ FINALISTS = 5
 # Kept back from a time budget for the final race and for timing NumPy.
 FINISH_SECONDS = 2.0
 # The slowest that a right kernel is expected to be, in seconds an operation.
-SLOWEST_OPERATION = 1e-8
+SLOWEST_OPERATION = {Timing.MEASURED: 1e-8, Timing.EMULATED: 1e-5}
 
 
 class Tuning:
@@ -57,6 +56,7 @@ class Tuning:
         guided: bool,
     ) -> None:
         self._job_id = job.id
+        self._target = target
         self._operator = workload if isinstance(workload, Operator) else None
         self._measurer = workshop.measurer_for(target)
         self._trials = store.trials
@@ -70,10 +70,6 @@ class Tuning:
         self._search = Search(self._compiler, offers)
         self._learner = Learner(store.trials, target.kind, self.task, guided)
         self._seconds_per_trial: float | None = None
-
-    @property
-    def _on_gpu(self) -> bool:
-        return isinstance(self._spec.machine, Gpu)
 
     def close(self) -> None:
         if "_cases" in vars(self):
@@ -113,8 +109,9 @@ class Tuning:
 
     @cached_property
     def _referee(self) -> Referee:
-        limit = max(self._run_timeout, SLOWEST_OPERATION * self._function.flops)
         assert self._measurer is not None
+        slowest = SLOWEST_OPERATION[self._measurer.device.timing] * self._function.flops
+        limit = max(self._run_timeout, slowest)
         return Referee(self._measurer, self._compiler, self._trials, self._cases, limit)
 
     def _round_size(self, job: Job, deadline: float) -> int:
@@ -219,7 +216,7 @@ class Tuning:
 
     def _speed_vs_numpy(self, winner: Entrant, before_s: float) -> float | None:
         """NumPy is timed between two timings of the winner, since the machine's speed drifts."""
-        if self._operator is None or not self._operator.in_numpy() or self._on_gpu:
+        if self._operator is None or not self._operator.in_numpy() or self._target.kind != "cpu":
             return None
         numpy_s = self._workshop.time_numpy(self._operator)
         after_s = numpy_s and self._referee.time(winner)
@@ -227,7 +224,7 @@ class Tuning:
 
     def _predict(self, progress: Progress) -> None:
         """Time nothing: take the best predicted guess that builds and, if it can run, passes."""
-        if stored := self._trials.record(self.task, Timing.NONE):
+        if stored := self._trials.record(self.task, timed=False):
             progress.champion = Champion(stored.trial_id, None, Timing.NONE)
             return
         guesses = self._search.best_guesses_first(self._learner.scorer(0))
@@ -245,8 +242,8 @@ class Tuning:
     def _prepare_check(self) -> str | None:
         """Make the cases, or say why no kernel can be checked."""
         if not self._measurer:
-            if not self._on_gpu:
-                return "no attached measurer can run it"
+            if not self._target.on_gpu:
+                return self._target.emulator_lacks or "no attached measurer can run it"
             if excess := too_large_to_emulate(self._function):
                 return excess
         self._cases  # noqa: B018 (makes them, once)

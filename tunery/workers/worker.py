@@ -187,9 +187,12 @@ class Worker:
         if job.id not in self._tunings:
             workload = parse_workload(self._store.leases.workload_request(job.id))
             target = self._workshop.resolve(job.target)
-            function = self._workshop.load(workload, on_gpu=target.kind == "cuda")
+            function = self._workshop.load(workload, target.on_gpu)
             if target.device is None and job.trials != 0:
-                raise NoMeasurerError(f"a measurer for {target.description}")
+                lacks = (
+                    f" (to emulate one: {target.emulator_lacks})" if target.emulator_lacks else ""
+                )
+                raise NoMeasurerError(f"a measurer for {target.description}{lacks}")
             check_buildable(function, target)
             if len(self._tunings) >= JOBS_TAKING_TURNS:
                 self._tunings.pop(next(iter(self._tunings))).close()

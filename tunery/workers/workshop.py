@@ -1,16 +1,18 @@
 """All of a worker's processes, and the calls that each need a fresh one."""
 
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from tunery.errors import InvalidError, TuneryError
+from tunery.hexagon import toolkit as hexagon
 from tunery.settings import Settings
 from tunery.targets import HOST_CPU, TargetSpec, target_text
 from tunery.workers.compiler import Compiler
 from tunery.workers.inputs import INPUT_STYLES
 from tunery.workers.measurers.attached import Attached
 from tunery.workers.measurers.client import LocalMeasurer, Measurer
-from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
+from tunery.workers.messages import ResolvedTarget, TaskSpec, Timing, Verdict
 from tunery.workers.processes import (
     ChildCrashedError,
     ChildError,
@@ -42,6 +44,7 @@ class Workshop:
         self._parent = WarmParent(threads, self.abort)
         self.pool = Pool(self._parent, min(threads, MAX_BUILD_PROCESSES), BUILD_MEMORY_BYTES)
         self.measurer = LocalMeasurer(self._parent, threads)
+        self._qemu = LocalMeasurer(self._parent, 1, "hexagon")
         self.attached = Attached(self._parent, self._settings)
 
     def restart(self) -> None:
@@ -82,11 +85,17 @@ class Workshop:
             )
         except ChildError as error:
             raise InvalidError(f"TVM cannot use {target_text(target)}: {error}", "target") from None
-        return resolved
+        if resolved.kind != "hexagon" or resolved.device:
+            return resolved
+        if lacks := hexagon.emulator_lacks():
+            return replace(resolved, emulator_lacks=lacks)
+        return replace(resolved, device=self._qemu.device)
 
     def measurer_for(self, target: ResolvedTarget) -> Measurer | None:
         if target.device is None:
             return None
+        if target.device.timing == Timing.EMULATED:
+            return self._qemu
         return self.measurer if target.kind == "cpu" else self.attached.measurer_of(target.device)
 
     def emulate(self, spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:

@@ -31,6 +31,8 @@ INSTRUCTIONS_PER_COPY = 10
 def resident_blocks(gpu: Gpu, threads: int, shared_bytes: float = 0, registers: float = 0) -> int:
     """How many blocks one processor holds at a time; 0 if a block does not fit."""
     registers += SPARE_REGISTERS
+    if gpu.kind == "rocm":
+        registers /= 2  # it has twice as many
     if threads > gpu.max_threads or registers > THREAD_REGISTERS:
         return 0
     threads = max(threads, gpu.warp_size)

@@ -21,6 +21,7 @@ from tunery.tvm_compat import can_copy_in_background, widest_guarded_copy
 
 # A tile's rows are lengthened to an odd multiple of this, so that eight of them share no bank.
 SKEW_BYTES = 16
+LONGEST_UNROLLED_COPY = 128
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Staging:
         schedule, copy = self.schedule, self.feed.copies[axis]
         reader = schedule.get_consumers(reindexing)[0]
         padder = None if schedule.get(reader).same_as(schedule.get(self.block)) else reader
-        block = schedule.cache_read(self.block, self.reads[axis], "shared.dyn")
+        block = schedule.cache_read(self.block, self.reads[axis], self.feed.gpu.tile_scope)
         if padder:
             schedule.compute_inline(padder)
         starts_across = axis == 1  # matrix form is (row, depth) times (depth, column)
@@ -188,6 +189,10 @@ class Staging:
             for copy in self._copies:
                 schedule.annotate(copy, "tirx.manifest_shared_memory_local_stage", 1)
                 schedule.annotate(copy, "double_buffer_scope", 0)
+            if feed.gpu.kind == "rocm":
+                # LLVM leaves the copies' loops rolled, and their registers then lie in memory.
+                blocks = schedule.get_loops(self._copies[0])[0]
+                schedule.annotate(blocks, "pragma_auto_unroll_max_step", LONGEST_UNROLLED_COPY)
         schedule.annotate(step, "software_pipeline_stage", stages)
         schedule.annotate(step, "software_pipeline_order", order)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunery import tensor_intrinsics
 from tunery.search.analysis import BlockRV, LoopRV, Schedule
@@ -41,8 +41,34 @@ class CoreTiling:
     @cached_property
     def feed(self) -> Feed:
         team = Team(self.gpu.warp_size, self.row_warps * self.column_warps)
-        across = False, self.product.columns.across and self.fragment.reads_columns_across
+        across = (
+            self.product.rows.across and self.fragment.reads_rows_across,
+            self.product.columns.across and self.fragment.reads_columns_across,
+        )
         return Feed(self.product, self.gpu, self.tile, team, across, self.stages)
+
+
+class Loops(NamedTuple):
+    warp: LoopRV
+    step: LoopRV
+    substep: LoopRV
+    rows: list[LoopRV]  # over blocks, warps, fragments, and within a fragment
+    columns: list[LoopRV]
+
+
+def tile_loops(staging: Staging, tiling: CoreTiling) -> Loops:
+    """Give each block a tile, and each warp its fragments; copy the operands in at each step."""
+    schedule, (m, n, k) = staging.schedule, tiling.fragment.shape
+    batch, rows, columns, depth = schedule.get_loops(staging.block)
+    i = schedule.split(rows, [None, tiling.row_warps, tiling.row_fragments, m])
+    j = schedule.split(columns, [None, tiling.column_warps, tiling.column_fragments, n])
+    step, substep, depth = schedule.split(depth, [None, tiling.depth_fragments, k])
+    schedule.reorder(i[0], j[0], i[1], j[1], step, substep, i[2], j[2], i[3], j[3], depth)
+    staging.bind_blocks(batch, i[0], j[0], tiling.band)
+    warp = schedule.fuse(i[1], j[1])
+    schedule.bind(warp, "threadIdx.y")
+    staging.fetch(step)
+    return Loops(warp, step, substep, i, j)
 
 
 class Tensorizer:
@@ -54,15 +80,7 @@ class Tensorizer:
     def run(self) -> None:
         schedule, tiling, staging = self.schedule, self.tiling, self.staging
         m, n, k = tiling.fragment.shape
-        batch, rows, columns, depth = schedule.get_loops(staging.block)
-        i = schedule.split(rows, [None, tiling.row_warps, tiling.row_fragments, m])
-        j = schedule.split(columns, [None, tiling.column_warps, tiling.column_fragments, n])
-        step, substep, depth = schedule.split(depth, [None, tiling.depth_fragments, k])
-        schedule.reorder(i[0], j[0], i[1], j[1], step, substep, i[2], j[2], i[3], j[3], depth)
-        staging.bind_blocks(batch, i[0], j[0], tiling.band)
-        warp = schedule.fuse(i[1], j[1])
-        schedule.bind(warp, "threadIdx.y")
-        staging.fetch(step)
+        warp, step, substep, i, j = tile_loops(staging, tiling)
 
         _, columns_across = tiling.feed.across
         row_load = self._load(staging.reads[0], "wmma.matrix_a", (m, k), substep)

@@ -47,6 +47,8 @@ class Rule(ABC):
 
     name: ClassVar[str]
     last_resort: ClassVar[bool] = False
+    # Whether a record holds the function that `apply` gives, since no stock trace leads to it.
+    rewrites = False
 
     def __init__(self, task: Task) -> None:
         self.task = task

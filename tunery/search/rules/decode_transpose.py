@@ -115,7 +115,7 @@ class DecodeTranspose(GpuRule):
         turn = _find(schedule)
         stage, team, vector = turn.stage, Team(knobs["threads"]), knobs["vector"]
         run = self._run(knobs)
-        store = schedule.cache_write(stage.block, 0, "shared.dyn")
+        store = schedule.cache_write(stage.block, 0, self.task.gpu.tile_scope)
         others = loops_by_axis(schedule, stage)
         down, line = schedule.split(others.pop(turn.read_axis), [None, knobs["lines"]])
         along, piece, vectors, lanes = schedule.split(

@@ -6,13 +6,16 @@ from tunery.search.rules.decode_transpose import DecodeTranspose
 from tunery.search.rules.dot_tiles import DotTiles
 from tunery.search.rules.fused_rows import FusedRows
 from tunery.search.rules.generic import Generic
+from tunery.search.rules.mfma import Mfma
 from tunery.search.rules.packed_contraction import PackedContraction
 from tunery.search.rules.plain import Plain
 from tunery.search.rules.shared_tiles import SharedTiles
+from tunery.search.rules.sliced_pool import SlicedPool
 from tunery.search.rules.split_sums import SplitSums
 from tunery.search.rules.tensorcore import PaddedInt4, TensorCore
 from tunery.search.rules.thread_loops import PlainThreads, ThreadLoops
 from tunery.search.rules.vector_loops import VectorLoops
+from tunery.search.rules.vrmpy import Vrmpy
 
 CPU_RULES: tuple[type[Rule], ...] = (
     PackedContraction,
@@ -32,10 +35,11 @@ GPU_RULES: tuple[type[Rule], ...] = (
     Generic,
     PlainThreads,
 )
-# By TVM's kind of target.
 RULES: dict[str, tuple[type[Rule], ...]] = {
-    "llvm": CPU_RULES,
+    "cpu": CPU_RULES,
     "cuda": (TensorCore, *GPU_RULES, PaddedInt4),
+    "rocm": (Mfma, *GPU_RULES),
+    "hexagon": (SlicedPool, Vrmpy, VectorLoops, Plain),
 }
 
 
@@ -44,7 +48,7 @@ class RuleSet:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.kinds = {kind.name: kind for kind in RULES[task.target.kind.name]}
+        self.kinds = {kind.name: kind for kind in RULES[task.machine.kind]}
         self._rules: dict[str, Rule] = {}
 
     def __getitem__(self, name: str) -> Rule:

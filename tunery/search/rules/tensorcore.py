@@ -4,7 +4,7 @@ from typing import ClassVar
 from tunery.search.analysis import Schedule
 from tunery.search.candidates import Knobs
 from tunery.search.gpu.cost import tiled_cost
-from tunery.search.gpu.fragments import choose_fragment
+from tunery.search.gpu.fragments import WMMA, Cores, choose_fragment
 from tunery.search.gpu.kernels import bind_remaining
 from tunery.search.gpu.product import describe, find_contraction
 from tunery.search.gpu.staging import SKEW_BYTES
@@ -12,24 +12,22 @@ from tunery.search.gpu.tensorizer import CoreTiling, Tensorizer
 from tunery.search.rules.base import DeclinedError, Task
 from tunery.search.rules.gpu_base import GpuRule, reads_int4, up_to
 
-# Multiply-adds of 16-bit operands that one processor does in a cycle.
-RATE = 1024
-
 
 class TensorCore(GpuRule):
     """A contraction as a matrix product on tensor cores, padded to whole fragments."""
 
     name = "tensorcore"
+    cores: ClassVar[Cores] = WMMA
     most_added_work: ClassVar[float] = 2
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         schedule = task.new_schedule()
         product = self._product = describe(schedule, find_contraction(schedule))
-        self._fragment = choose_fragment(product, task.gpu.capability, self.most_added_work)
+        self._fragment = choose_fragment(self.cores, product, task.gpu, self.most_added_work)
         if not product.has_intrinsic_form:
             raise DeclinedError(
-                "the sum is not written as a tensor core's: c += cast(a) * cast(b), from zero"
+                "the sum is not written as the intrinsic's: c += cast(a) * cast(b), from zero"
             )
         if product.shape[0] == 1:
             raise DeclinedError("TVM cannot pad a product that has a single row or column")
@@ -60,19 +58,23 @@ class TensorCore(GpuRule):
         tiling, product = self._tiling(knobs), self._product
         if product.added_work(tiling.tile) > self.most_added_work:
             return math.inf
-        (height, width), (m, n, k) = tiling.warp_tile, self._fragment.shape
+        (height, width), k = tiling.warp_tile, self._fragment.shape[2]
         warps, lanes = tiling.row_warps * tiling.column_warps, self.task.gpu.warp_size
         operands = (height + width) * product.rows.itemsize
-        strip = (
-            height * (4 * n + SKEW_BYTES) if product.output.across else m * (4 * width + SKEW_BYTES)
-        )
         return tiled_cost(
             tiling.feed,
-            rate=RATE * 16 / product.rows.bits,
+            rate=self._fragment.rate,
             shared_reads=warps * operands * tiling.tile[2],
             registers=(height * width + operands * k / 2) / lanes,
-            shared_bytes=warps * strip,
+            shared_bytes=warps * self._strip_bytes(tiling),
         )
+
+    def _strip_bytes(self, tiling: CoreTiling) -> int:
+        """What each warp needs to pass its results through shared memory."""
+        (height, width), (m, n, _) = tiling.warp_tile, self._fragment.shape
+        if self._product.output.across:
+            return height * (4 * n + SKEW_BYTES)
+        return m * (4 * width + SKEW_BYTES)
 
     def apply(self, knobs: Knobs) -> Schedule:
         schedule = self.task.new_schedule()

@@ -14,6 +14,9 @@ from tunery.workers.checking import Case, WrongError, fault
 from tunery.workers.messages import DeviceInfo
 from tunery.workloads.tensors import Array, TensorSpec
 
+# With a GPU's cache flushed, runs are timed one by one, and this many make a window.
+COLD_RUNS = 5
+
 
 @dataclass(eq=False)
 class Kernel:

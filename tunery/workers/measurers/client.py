@@ -1,4 +1,4 @@
-"""The worker's handle on a measurer: its own for this CPU, or one that runs elsewhere."""
+"""The worker's handle on a measurer: one that it starts itself, or one that runs elsewhere."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -79,8 +79,9 @@ class Measurer(ABC):
 
 
 class LocalMeasurer(Measurer):
-    def __init__(self, parent: WarmParent, threads: int) -> None:
+    def __init__(self, parent: WarmParent, threads: int, device: str = "host") -> None:
         super().__init__(parent)
+        self._start = f"tunery.workers.measurers.{device}:start"
         self._threads = threads
         self._server = Child(parent)
         self._serving: Address | None = None
@@ -92,8 +93,7 @@ class LocalMeasurer(Measurer):
         if self._serving is None:
             # Whoever reaches an RPC server can run code as its user, even on loopback.
             key = secrets.token_hex(16)
-            start = "tunery.workers.measurers.host:start"
-            port = self._server.call(start, key, self._threads, timeout=TRANSFER_SECONDS)
+            port = self._server.call(self._start, key, self._threads, timeout=TRANSFER_SECONDS)
             self._serving = Address("127.0.0.1", port, key)
         return self._serving
 

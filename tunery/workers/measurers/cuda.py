@@ -14,15 +14,13 @@ import tvm
 from tunery.errors import TuneryError
 from tunery.runtime_compat import load_cuda_runtime, load_with_cubin, slice_of
 from tunery.search.hardware import Gpu
-from tunery.workers.measurers.bench import Argument, Device
+from tunery.workers.measurers.bench import COLD_RUNS, Argument, Device
 from tunery.workers.messages import DeviceInfo
 from tunery.workers.timing import WINDOW_SECONDS
 from tunery.workloads.tensors import Array, TensorSpec
 
 # Of `cudaDeviceAttr`. TVM reports only the 48 KiB that a kernel gets without asking.
 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
-# With the cache flushed, runs are timed one by one, and this many make a window.
-COLD_RUNS = 5
 
 
 class CudaDevice(Device):

@@ -56,6 +56,9 @@ def _judge(address: Address, function: str, cases: Path, limit: float, *rest: ob
 
 
 def _send_cases(address: Address, cases: Path) -> None:
+    """Every use of the device begins here, so this is also where a used session is replaced."""
+    if _calls.get(address, 0) >= CALLS_PER_SESSION:
+        _sessions.pop(address, None)  # closes it: the server takes one at a time
     if _call(address, "find_cases", cases.name, str(cases)):
         return
     size = cases.stat().st_size
@@ -66,8 +69,7 @@ def _send_cases(address: Address, cases: Path) -> None:
 
 
 def _call(address: Address, function: str, *arguments: object) -> Any:
-    if address not in _sessions or _calls[address] >= CALLS_PER_SESSION:
-        _sessions.pop(address, None)  # closes it: the server takes one at a time
+    if address not in _sessions:
         _sessions[address], _calls[address] = tvm.rpc.connect(*address), 0
     _calls[address] += 1
     try:

@@ -49,6 +49,7 @@ class _Service:
         self._device = device
         self._folder = folder
         self._last_exit = 0
+        self._started = False
         self._loaded: tuple[str, Bench] | None = None
         self._serial = itertools.count()
 
@@ -64,6 +65,9 @@ class _Service:
 
     def find_cases(self, name: str, clients_path: str) -> bool:
         """Whether no upload is needed. RPC carries about 25 MB/s, so a shared disk is used."""
+        if not self._started:  # here, so that a failure is not taken for a kernel's
+            self._device.start_session()
+            self._started = True
         path = self._cases_path(name)
         if not path.exists() and Path(clients_path).exists():
             self._make_room()
@@ -127,8 +131,6 @@ class _Service:
         return self._folder / f"{Path(name).stem}.npz"
 
     def _bench(self, cases: str) -> Bench:
-        if self._loaded is None:
-            self._device.start_session()
         if self._loaded is None or self._loaded[0] != cases:
             self._loaded = None  # frees the last workload's tensors first
             self._loaded = cases, Bench(self._device, *load_cases(self._cases_path(cases)))

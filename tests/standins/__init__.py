@@ -1,4 +1,4 @@
-"""A GPU that is not there: see `driver.cpp`."""
+"""Devices that are not there: see `cuda.cpp`, `hip.cpp` and `board.py`."""
 
 import os
 import re
@@ -19,18 +19,19 @@ def install(folder):
     """Returns the environment variables under which a process sees the stand-in."""
     runtime = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
     wanted = re.findall(r" U (cu\w+)", subprocess.check_output(["nm", "-D", runtime], text=True))
-    source = (HERE / "driver.cpp").read_text()
+    source = (HERE / "cuda.cpp").read_text()
     unused = "".join(
         f"int {name}() {{ abort(); }}\n" for name in wanted if f" {name}(" not in source
     )
     (folder / "unused.cpp").write_text(f'#include <stdlib.h>\nextern "C" {{{unused}}}')
     (folder / "versions").write_text("libcudart.so.13 { global: cuda*; };")
     library = ["c++", "-shared", "-fPIC", "-w", f"-I{packaged('include')[0]}"]
-    sources = [HERE / "driver.cpp", "unused.cpp", "-Wl,--version-script=versions"]
+    sources = [HERE / "cuda.cpp", "unused.cpp", "-Wl,--version-script=versions"]
     for name, inputs in (("libcudart.so.13", sources), ("libcuda.so.1", ["-xc", os.devnull])):
         subprocess.run(
             [*library, *inputs, f"-Wl,-soname,{name}", "-o", name], cwd=folder, check=True
         )
+    subprocess.run([*library, HERE / "hip.cpp", "-o", "libamdhip64.so"], cwd=folder, check=True)
     (folder / "nvcc").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{HERE / "nvcc.py"}" "$@"\n')
     (folder / "nvcc").chmod(0o755)
     return {"LD_LIBRARY_PATH": str(folder), "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}

@@ -5,11 +5,10 @@ cannot take, are rewritten.
 """
 
 import itertools
-import os
 import re
-import shlex
-import subprocess
 from pathlib import Path
+
+from tunery.gpu.emulator.compiler import NotCoveredError, compile_library
 
 _PTX = re.compile(r"(?:asm|__asm__) (?:volatile|__volatile__)\(\s*(\"[^;]*;.*?)\);\n", re.DOTALL)
 _ARRAY = re.compile(
@@ -17,31 +16,11 @@ _ARRAY = re.compile(
     re.MULTILINE,
 )
 _KERNEL = re.compile(r'^extern "C" __global__ .*?(\w+)\([^()]*\) \{$', re.MULTILINE)
-_OPTIONS = (
-    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
-    *("-fno-strict-aliasing", "-fwrapv"),
-    *("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"),
-    # The fortified longjmp refuses to change stacks.
-    "-U_FORTIFY_SOURCE",
-)
-
-
-class NotCoveredError(Exception):
-    """The emulator cannot run this kernel, which is no fault of the kernel."""
+_SANITIZERS = "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"
 
 
 def build(source: str, library: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    command = [*compiler, *_OPTIONS, f"-I{Path(__file__).parent}", "-xc++", "-", "-o", str(library)]
-    try:
-        subprocess.run(command, input=translate(source), check=True, capture_output=True, text=True)
-    except FileNotFoundError:
-        raise NotCoveredError(
-            f"it needs a C++ compiler, and {compiler[0]} is not on PATH"
-        ) from None
-    except subprocess.CalledProcessError as failure:
-        error = re.search(r"error: .*", failure.stderr)
-        raise NotCoveredError(error[0] if error else failure.stderr) from None
+    compile_library(translate(source), library, *_SANITIZERS)
 
 
 def translate(source: str) -> str:
@@ -58,7 +37,7 @@ def translate(source: str) -> str:
     body = body.replace("(volatile ", "(")  # fibers take turns, so no read is stale
     body = _ARRAY.sub(declare, _PTX.sub(_call_for, body))
     entries = "".join(f"EMULATED({name})\n" for name in _KERNEL.findall(source))
-    return f'#include "device.h"\n{body}\n{entries}'
+    return f'#include "cuda.h"\n{body}\n{entries}'
 
 
 def _call_for(match: re.Match[str]) -> str:

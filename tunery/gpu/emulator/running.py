@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tunery.cuda.emulator.translation import NotCoveredError, build
-from tunery.cuda.launches import Program
+from tunery.gpu.emulator import cuda, rocm
+from tunery.gpu.emulator.compiler import NotCoveredError
+from tunery.gpu.launches import Program
 from tunery.workers.checking import Case, WrongError, fault
 from tunery.workloads.tensors import Array, TensorSpec
 
@@ -32,7 +33,8 @@ class Emulator:
         self._launches = program.launches
         self._workspaces = program.workspaces
         with tempfile.TemporaryDirectory() as folder:
-            build(program.source, path := Path(folder, "kernels.so"))
+            translation = rocm if program.kind == "rocm" else cuda
+            translation.build(program.source, path := Path(folder, "kernels.so"))
             self._library = ctypes.CDLL(str(path))
         self._library.emulator_launch.restype = ctypes.c_char_p
 

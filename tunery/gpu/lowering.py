@@ -1,18 +1,18 @@
-"""Building a scheduled function for CUDA, and refusing what a GPU would refuse or get wrong."""
+"""Building a scheduled function for a GPU, and refusing what it would refuse or get wrong."""
 
 import math
-import re
+from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.support import nvcc
 
 from tunery.cuda import toolkit
-from tunery.cuda.launches import Launch, Program
+from tunery.gpu.launches import Launch, Program
+from tunery.rocm import build_rocm
 from tunery.search.analysis import position_of, variables_in
 from tunery.search.hardware import Gpu
-from tunery.tvm_compat import build_cuda_source, nodes_of
+from tunery.tvm_compat import build_cuda_source, exported, nodes_of, watching_split
 from tunery.workloads.inspection import spec_of
 
 LARGEST_GRID = 2**31 - 1, 65535, 65535
@@ -20,9 +20,23 @@ LARGEST_BLOCK = 1024, 1024, 64
 
 
 def lower(scheduled: Any, target: Any, gpu: Gpu) -> tuple[Any, Program]:
-    """The host's library, which holds the kernels as source, and what it launches."""
+    """The host's library, which holds the kernels (CUDA's as source), and what it launches."""
     _check_shared_sums(scheduled)
-    library, lowered = build_cuda_source(scheduled, target, toolkit.PASS_CONFIG)
+    programs: list[Program] = []
+
+    def inspect(lowered: Any) -> None:
+        programs.append(_program(lowered, gpu))
+
+    if gpu.kind == "rocm":
+        with watching_split(inspect):
+            library = build_rocm.build(exported(scheduled), target).mod
+    else:
+        with watching_split(inspect, toolkit.PASS_CONFIG):
+            library = build_cuda_source(scheduled, target)
+    return library, replace(programs[0], source=str(library.imports[0].inspect_source()))
+
+
+def _program(lowered: Any, gpu: Gpu) -> Program:
     host = lowered["main"]
     calls = [c for c in nodes_of(host.body, tvm.ir.Call) if c.op.name == "tirx.call_ffi_kernel"]
     if not calls:
@@ -37,23 +51,12 @@ def lower(scheduled: Any, target: Any, gpu: Gpu) -> tuple[Any, Program]:
     is_straight = not nodes_of(host.body, (tirx.For, tirx.IfThenElse, tirx.While)) and all(
         -1 not in launch.buffers for launch in launches
     )
-    return library, Program(
-        source=str(library.imports[0].inspect_source()),
+    return Program(
+        source="",
         workspaces=tuple(spec_of(buffer).nbytes for buffer in workspaces),
         launches=tuple(launches) if is_straight else None,
+        kind=gpu.kind,
     )
-
-
-def compile_cubin(source: str, target: Any) -> bytes:
-    """With the options that the user's own TVM will give nvcc."""
-    toolkit.prepare_environment()
-    try:
-        with target:
-            return bytes(nvcc.compile_cuda(source, "cubin", compiler="nvcc"))
-    except RuntimeError as failure:
-        output = str(failure).rpartition("Compilation error:")[2]
-        error = re.search(r"(error|fatal).*", output)
-        raise RuntimeError(f"nvcc: {error[0] if error else output}") from None
 
 
 def _launch(call: Any, kernel: Any, buffers: list[Any], host: Any) -> Launch:
@@ -93,7 +96,7 @@ def _check_limits(launch: Launch, kernel: Any, gpu: Gpu) -> None:
         )
     limits = zip(launch.grid + launch.block, LARGEST_GRID + LARGEST_BLOCK, strict=True)
     if any(size > largest for size, largest in limits):
-        raise ValueError(f"CUDA cannot launch a grid of {launch.grid} blocks of {launch.block}")
+        raise ValueError(f"a GPU cannot launch a grid of {launch.grid} blocks of {launch.block}")
 
 
 def _check_shared_sums(scheduled: Any) -> None:

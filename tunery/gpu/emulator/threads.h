@@ -12,7 +12,7 @@ inline uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int kWarp = 32, kMostThreads = 1024, kMostCopies = 1024, kMostArrays = 256;
+constexpr int kWarp = WARP_LANES, kMostThreads = 1024, kMostCopies = 1024, kMostArrays = 256;
 constexpr size_t kStackBytes = 1 << 20, kFenceBytes = 1 << 24, kPageBytes = 1 << 16;
 // Large and finite in every float type: a NaN would vanish in a maximum.
 constexpr int kPoison = 0x7b;
@@ -38,7 +38,8 @@ inline bool backwards;
 inline void (*kernel)(void**);
 inline void** arguments;
 inline uint64_t published[kWarp];
-inline unsigned participants;
+inline uint64_t participants;
+inline bool resumed;  // whether any thread of this block has run and waited
 inline Memory shared[kMostArrays];  // the first is the dynamic one
 
 [[noreturn]] inline void fail(const char* why) {
@@ -72,6 +73,16 @@ inline void wait(State state) {
   if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
 }
 
+// A lane that takes no part gives poison.
+template <class T>
+T exchange(T value, int source) {
+  memcpy(&current->offered, &value, sizeof value);
+  wait(kAtShuffle);
+  if (participants >> source & 1) memcpy(&value, &published[source], sizeof value);
+  else memset(&value, kPoison, sizeof value);
+  return value;
+}
+
 inline void run_fiber() {
   for (wait(kDone);; wait(kDone)) kernel(arguments);
 }
@@ -99,6 +110,7 @@ inline int in_order(int step, int count) { return backwards ? count - 1 - step :
   current = &thread;
   threadIdx = thread.index;
   if (!_setjmp(scheduler)) _longjmp(thread.resume, 1);
+  resumed = true;
 }
 
 // Until each lane is at a barrier or done.
@@ -111,7 +123,7 @@ inline void run_warp(Thread* lanes, int count) {
       if (lanes[lane].warp_history != lanes[0].warp_history)
         fail("the threads of a warp did not make the same matrix operations");
       if (lanes[lane].state != kAtShuffle) continue;
-      participants |= 1u << lane;
+      participants |= 1ull << lane;
       published[lane] = lanes[lane].offered;
       lanes[lane].state = kReady;
     }
@@ -123,6 +135,7 @@ inline void run_block(int count) {
     if (array->mapping) memset(array->start, kPoison, array->bytes);
   for (Thread* thread = threads; thread < threads + count; ++thread)
     thread->copy_count = thread->groups = thread->warp_history = 0;
+  resumed = false;
   int warps = (count + kWarp - 1) / kWarp;
   do {
     for (int thread = 0; thread < count; ++thread) threads[thread].state = kReady;

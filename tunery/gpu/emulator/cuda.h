@@ -1,20 +1,11 @@
 // What threads do together: barriers, shuffles, background copies and matrix fragments.
 #pragma once
+#define WARP_LANES 32
 #include "threads.h"
 
 #define __syncthreads() (emulator::current->barrier = __LINE__, emulator::wait(emulator::kAtBarrier))
 
 namespace emulator {
-
-// A lane that takes no part gives poison.
-template <class T>
-T exchange(T value, int source) {
-  memcpy(&current->offered, &value, sizeof value);
-  wait(kAtShuffle);
-  if (participants >> source & 1) memcpy(&value, &published[source], sizeof value);
-  else memset(&value, kPoison, sizeof value);
-  return value;
-}
 
 inline void require_alignment(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes) fail("a thread made a misaligned access");

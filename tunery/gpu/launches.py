@@ -1,10 +1,11 @@
 """What a built function asks of a GPU, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from tunery.workloads.function import Function
 
-# Each takes the host emulator about a minute at most.
+# At either, a job takes the host emulator from ten seconds to a minute.
 MOST_EMULATED_FLOPS = 2.5e9
 MOST_EMULATED_BYTES = 128 << 20
 
@@ -30,6 +31,11 @@ class Launch:
 
 @dataclass(frozen=True)
 class Program:
-    source: str
+    source: str  # CUDA, or for ROCm LLVM's IR
     workspaces: tuple[int, ...]  # their sizes in bytes
     launches: tuple[Launch, ...] | None  # None if the host does more than launch each in turn
+    kind: str = "cuda"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return replace(cls(**data), launches=tuple(Launch(**each) for each in data["launches"]))

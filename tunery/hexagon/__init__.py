@@ -1,0 +1,1 @@
+"""Building for Hexagon, and running the result under qemu."""

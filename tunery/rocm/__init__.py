@@ -1,0 +1,1 @@
+"""Building for AMD's GPUs, and launching on one."""

@@ -1,0 +1,1 @@
+"""What Hexagon's rules are made of."""
