@@ -1,23 +1,24 @@
-"""How many of each GPU rule's samples nvcc compiles. Needs no GPU, and times nothing."""
+"""How many of each GPU rule's samples compile to machine code. Needs no GPU, and times nothing."""
 
 import itertools
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from random import Random
+from typing import Literal
 
 import tvm
 import typer
 
-from benchmarks.sass import instructions, uses_tensor_cores
+from benchmarks import gcn, sass
 from tunery.cli.request import build_request
-from tunery.cuda.lowering import lower
 from tunery.errors import summary_of
+from tunery.gpu.lowering import lower
 from tunery.search.rules.base import Task
-from tunery.search.rules.registry import RuleSet
-from tunery.tvm_compat import as_looked_up
-from tunery.workers.cuda_targets import resolve_cuda
+from tunery.search.rules.registry import RULES, RuleSet
+from tunery.tvm_compat import as_looked_up, hsaco_of
+from tunery.workers.gpu_targets import resolve_cuda, resolve_rocm
 
-ARCHITECTURES = "sm_80", "sm_90"
+ARCHITECTURES = {"cuda": ("sm_80", "sm_90"), "rocm": ("gfx90a", "gfx942")}
 WORKLOADS = {
     "tensorcore": [
         "matmul m=4096 n=4096 k=4096 dtype=fp16",
@@ -28,6 +29,14 @@ WORKLOADS = {
         "conv2d n=7 c=64 h=14 w=14 k=64 kernel=3 padding=1 layout=HWNC dtype=int8",
         "conv2d n=7 c=64 h=14 w=14 k=64 kernel=3 padding=1 layout=HWNC dtype=int4",
         "conv2d c=3 h=224 w=224 k=64 kernel=7 stride=2 padding=3 dtype=fp16",
+    ],
+    "mfma": [
+        "matmul m=4096 n=4096 k=4096 dtype=fp16",
+        "matmul m=509 n=509 k=509 bias=true activation=gelu",
+        "conv2d n=8 c=256 h=28 w=28 k=512 kernel=1 groups=2 dtype=fp16",
+        "conv2d n=8 c=512 h=7 w=7 k=2048 kernel=1 dtype=fp16",
+        "conv2d c=128 h=28 w=28 k=128 kernel=3 padding=1 groups=4",
+        "conv2d c=7 h=28 w=28 k=17 kernel=3 padding=1 layout=NHWC dtype=fp16",
     ],
     "decode_transpose": [
         "decode_transpose k=4096 n=4096 dtype=fp16",
@@ -53,7 +62,8 @@ WORKLOADS = {
 
 def outcome(name: str, words: str, architecture: str, seed: int) -> str:
     """Of a sample, or on odd seeds a mutation of one, as the search draws them."""
-    config, gpu = resolve_cuda({"arch": architecture}, None)
+    resolve = resolve_rocm if architecture in ARCHITECTURES["rocm"] else resolve_cuda
+    config, gpu = resolve({"arch": architecture, "mcpu": architecture}, None)
     function = build_request([words], {}).workload.prim_func(on_gpu=True)
     task = Task(as_looked_up(function), tvm.target.Target(config), gpu)
     rule, random = RuleSet(task)[name], Random(f"{architecture} {seed}")
@@ -64,23 +74,29 @@ def outcome(name: str, words: str, architecture: str, seed: int) -> str:
     if seed % 2 and name != "generic":
         knobs = rule.mutate(knobs, random)
     try:
-        source = lower(rule.apply(knobs).mod, task.target, gpu)[1].source
-        code = instructions(source, task.target)
+        library, program = lower(rule.apply(knobs).mod, task.target, gpu)
+        if gpu.kind == "rocm":
+            code = gcn.instructions(hsaco_of(library))
+        else:
+            code = sass.instructions(program.source, task.target)
     except Exception as error:
         typer.echo(f"{name}, {words}, {architecture}, {knobs}: {summary_of(error)}", err=True)
         return "failed"
-    return "tensor cores" if uses_tensor_cores(code) else "compiled"
+    return (
+        "matrix" if any(line.startswith(("HMMA", "IMMA", "v_mfma")) for line in code) else "plain"
+    )
 
 
-def main(samples: int = 8) -> None:
+def main(kind: Literal["cuda", "rocm"], samples: int = 8) -> None:
     """`samples` are drawn for each workload and architecture."""
-    typer.echo("| Rule | Architecture | Compiled | With HMMA or IMMA |\n|---|---|---|---|")
+    names = [rule.name for rule in RULES[kind] if rule.name in WORKLOADS]
+    typer.echo("| Rule | Architecture | Compiled | With a matrix instruction |\n|---|---|---|---|")
     with ProcessPoolExecutor() as pool:
-        for name, architecture in itertools.product(WORKLOADS, ARCHITECTURES):
+        for name, architecture in itertools.product(names, ARCHITECTURES[kind]):
             draws = list(itertools.product([name], WORKLOADS[name], [architecture], range(samples)))
             counts = Counter(pool.map(outcome, *zip(*draws, strict=True)))
             compiled = f"{len(draws) - counts['failed']} of {len(draws)}"
-            typer.echo(f"| `{name}` | {architecture} | {compiled} | {counts['tensor cores']} |")
+            typer.echo(f"| `{name}` | {architecture} | {compiled} | {counts['matrix']} |")
 
 
 if __name__ == "__main__":
