@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(BIN)/tunery tune matmul m=512 n=512 k=512 --seconds 30 --out log
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 sys.modules["tunery"] = None  # any import of it now fails
+sys.modules["torch"] = None  # TVM would spend seconds on importing it
 
 import numpy as np  # noqa: E402
 import tvm  # noqa: E402

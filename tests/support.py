@@ -20,6 +20,7 @@ from tunery.errors import TuneryError
 from tunery.hexagon import toolkit as hexagon
 from tunery.jobs import JobRequest
 from tunery.rocm import toolkit as rocm
+from tunery.workers.measurers.attached import Attached
 from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import parse_workload
@@ -38,9 +39,26 @@ def request(workload=SMALL_MATMUL, **options):
     return JobRequest.model_validate({"workload": workload, **options})
 
 
-def run_job(store, settings, job_request, make_workshop=Workshop):
+_warm = {}
+
+
+def _warm_workshop(settings):
+    """Loading TVM takes longer than most jobs here, so the last one is kept while it fits."""
+    variables = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+    key = repr((settings.model_dump(exclude={"home", "database_url"}), variables))
+    if key not in _warm:
+        for stale in _warm.values():
+            stale.close()
+        _warm.clear()
+        _warm[key] = Workshop(settings)
+    _warm[key].attached = Attached(_warm[key]._parent, settings)
+    return _warm[key]
+
+
+def run_job(store, settings, job_request, make_workshop=None):
     job = store.jobs.submit(job_request)
-    with contextlib.closing(make_workshop(settings)) as workshop:
+    own = contextlib.closing(make_workshop(settings)) if make_workshop else None
+    with own or contextlib.nullcontext(_warm_workshop(settings)) as workshop:
         Worker(store, workshop, settings).run_job(job.id)
     return store.jobs.get(job.id)
 
