@@ -10,7 +10,6 @@ from typing import Any
 
 from benchmarks.suite import Case
 from benchmarks.tuners import ENVIRONMENT
-from tunery.cli.log_folder import write_log
 from tunery.client import Client
 from tunery.jobs import Job, JobRequest
 
@@ -39,7 +38,9 @@ class Service:
             if self._process.poll() is not None:
                 raise SystemExit(output.read_text())
             time.sleep(POLL_SECONDS)
-        self._client = Client(url[0], token=None)
+        self._client = Client(
+            url[0],
+        )
 
     def close(self) -> None:
         self._client.close()
@@ -60,5 +61,5 @@ class Service:
         """A log and the wait for it. Nothing is measured, so later cases learn nothing."""
         job, wait_s = self.run(as_tir(case.function()) if case.as_tir else case.operator, trials=0)
         log = self._home / case.name
-        write_log(log, self._client.log_files(job.id))
+        self._client.download(job, log)
         return str(log), wait_s

@@ -1,83 +1,190 @@
-"""A job on a server, for `tunery tune --server`."""
+"""The Python client. It imports TVM only for calls that take or give TVM's objects."""
 
+import contextlib
 import io
-import time
+import json
+import os
+import tempfile
 import zipfile
-from collections.abc import Iterator
-from pathlib import PurePath
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from urllib.parse import quote
 
-import httpx
+from tunery import logs
+from tunery.connection import Connection
+from tunery.errors import TuneryError
+from tunery.imports.folder import read_folder
+from tunery.imports.report import ImportReport
+from tunery.jobs import Job, JobRequest, JobState
+from tunery.log_folder import check_log_folder, write_log
+from tunery.models.options import ModelOptions
+from tunery.problems import validated
+from tunery.targets import HOST_CPU, TargetSpec, named_target, target_text
 
-from tunery.errors import TuneryError, summary_of
-from tunery.jobs import Job, JobRequest
-from tunery.problems import Problem
+if TYPE_CHECKING:
+    from tvm import IRModule
+    from tvm.s_tir.meta_schedule import Database
+    from tvm.tirx import PrimFunc
 
-# A server that restarts takes its jobs up again, so following one outlasts a short outage.
-OUTAGE_SECONDS = 60
+    from tunery.models.build_model import Built, Coverage
+
+FilePath: TypeAlias = str | os.PathLike[str]
+JobOrId: TypeAlias = Job | str
+PAGE = 1000
 
 
 class Client:
-    def __init__(self, url: str, token: str | None) -> None:
-        self._url = url if "://" in url else f"http://{url}"
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        try:
-            self._http = httpx.Client(base_url=self._url, headers=headers, timeout=60)
-        except httpx.InvalidURL as error:
-            raise TuneryError(str(error), "--server") from None
+    """Talks to `tunery serve`. Whatever goes wrong there is raised as a `TuneryError`."""
+
+    _URL_FIELD = "url"
+
+    def __init__(self, url: str = "http://127.0.0.1:8000", token: str | None = None) -> None:
+        """`token` defaults to the variable TUNERY_TOKEN."""
+        self._server = Connection(url, token or os.environ.get("TUNERY_TOKEN"), self._URL_FIELD)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
-        self._http.close()
+        self._server.close()
 
-    def submit(self, request: JobRequest) -> Job:
-        response = self._send("POST", "v1/jobs", request.model_dump(mode="json"))
-        return Job.model_validate_json(response.content)
+    def submit(
+        self,
+        workload: "Mapping[str, Any] | PrimFunc | IRModule | FilePath | JobRequest",
+        *,
+        target: TargetSpec = HOST_CPU,
+        trials: int | None = None,
+        seconds: float | None = None,
+        seed: int = 0,
+        dims: Mapping[str, int] | None = None,
+        prepack: bool = True,
+        retune: bool = False,
+    ) -> Job:
+        """Queue a catalog operator, a PrimFunc, a Relax module, or the ONNX file at a path.
 
-    def job(self, job_id: str) -> Job:
-        return Job.model_validate_json(self._send("GET", f"v1/jobs/{job_id}").content)
+        A model's functions are extracted in this process, and its weights stay here.
+        """
+        if not isinstance(workload, JobRequest):
+            if not isinstance(workload, Mapping):
+                from tunery.models.extraction import as_workload
 
-    def follow(self, job_id: str) -> Iterator[Job]:
-        """The job after each change, until it finishes."""
-        last_heard = time.monotonic()
-        while True:
-            try:
-                with self._http.stream("GET", f"v1/jobs/{job_id}/events") as response:
-                    _raise_for_errors(response)
-                    for line in response.iter_lines():
-                        last_heard = time.monotonic()
-                        if line.startswith("data:"):
-                            yield (job := Job.model_validate_json(line.removeprefix("data:")))
-                            if job.state.finished:
-                                return
-            except httpx.TransportError as error:
-                if time.monotonic() - last_heard > OUTAGE_SECONDS:
-                    raise self._unreachable(error) from None
-            time.sleep(1)
+                options = ModelOptions(dims or {}, prepack, retune)
+                workload = as_workload(workload, named_target(target), options)
+            budget = {"trials": trials, "seconds": seconds, "seed": seed}
+            workload = validated(JobRequest, {"workload": workload, "target": target, **budget})
+        answer = self._server.send("POST", "v1/jobs", json=workload.model_dump(mode="json"))
+        return Job.model_validate_json(answer)
 
-    def log_files(self, job_id: str) -> dict[str, str]:
-        response = self._send("GET", f"v1/jobs/{job_id}/log")
-        with zipfile.ZipFile(io.BytesIO(response.content)) as archive:
-            return {PurePath(name).name: archive.read(name).decode() for name in archive.namelist()}
+    def job(self, job: JobOrId) -> Job:
+        return Job.model_validate_json(self._server.send("GET", _path_of(job)))
 
-    def _send(self, method: str, path: str, body: object = None) -> httpx.Response:
-        try:
-            response = self._http.request(method, path, json=body)
-        except httpx.TransportError as error:
-            raise self._unreachable(error) from None
-        _raise_for_errors(response)
-        return response
+    def jobs(self, state: str | None = None, limit: int = 50) -> list[Job]:
+        """The newest first."""
+        found: list[Job] = []
+        query: dict[str, Any] = {"state": state}
+        while len(found) < limit and query.get("before", True):
+            query["limit"] = min(PAGE, limit - len(found))
+            page = json.loads(self._server.send("GET", "v1/jobs", query))
+            found += map(Job.model_validate, page["jobs"])
+            query["before"] = page["next"]
+        return found
 
-    def _unreachable(self, error: Exception) -> TuneryError:
-        return TuneryError(f"cannot reach {self._url}: {summary_of(error)}", "--server")
+    def cancel(self, job: JobOrId) -> Job:
+        return Job.model_validate_json(self._server.send("POST", f"{_path_of(job)}/cancel"))
+
+    def follow(self, job: JobOrId) -> Iterator[Job]:
+        """The job now and after each change, until it finishes."""
+        for data in self._server.events(f"{_path_of(job)}/events"):
+            yield (update := Job.model_validate_json(data))
+            if update.state.finished:
+                return
+
+    def wait(self, job: JobOrId) -> Job:
+        """The finished job. It raises if the job has failed."""
+        for job in self.follow(job):  # noqa: B020
+            if job.state == JobState.FAILED:
+                raise TuneryError(f"job {job.id} failed: {job.error}")
+        assert isinstance(job, Job)
+        return job
+
+    def download(self, job: JobOrId, folder: FilePath, top: int = 1) -> None:
+        """Write the job's log so far, with up to `top` records for each function."""
+        check_log_folder(Path(folder), "folder")
+        write_log(Path(folder), self._log_files([job], top), "folder")
+
+    def database(self, job: JobOrId, top: int = 1) -> "Database":
+        """Wait for the job, and give its records as a `meta_schedule.Database` in memory."""
+        from tvm.s_tir.meta_schedule.database import MemoryDatabase
+
+        from tunery.models.build_model import read_log
+
+        database = MemoryDatabase()
+        with self._finished_log(job, top) as folder:
+            for record in read_log(folder)[0].get_all_tuning_records():
+                database.commit_workload(record.workload.mod)
+                database.commit_tuning_record(record)
+        return database
+
+    def compile(self, model: "IRModule | FilePath", job: JobOrId) -> "Built":
+        """Wait for the job, and compile a Relax module or an ONNX file with its log.
+
+        Gives the executable and the log's coverage, and warns if that is not whole.
+        """
+        from tunery.models.build_model import build
+
+        with self._finished_log(job) as folder:
+            return build(self._module_of(model, job), folder)
+
+    def coverage(self, model: "IRModule | FilePath", job: JobOrId) -> "Coverage":
+        """Which functions the job has a record for, under the passes that it was tuned for."""
+        from tunery.models.build_model import coverage
+
+        with self._finished_log(job) as folder:
+            return coverage(self._module_of(model, job), folder)
+
+    def import_folder(self, folder: FilePath, target: TargetSpec | None = None) -> ImportReport:
+        """Send the records of a MetaSchedule work folder."""
+        files = zip((logs.WORKLOAD_FILE, logs.RECORD_FILE), read_folder(Path(folder)), strict=True)
+        query = {"target": target and target_text(target)}
+        answer = self._server.send("POST", "v1/imports", query, content=logs.zipped(dict(files)))
+        return ImportReport.model_validate_json(answer)
+
+    def _log_files(self, jobs: Sequence[JobOrId], top: int) -> dict[str, bytes]:
+        return unzipped(
+            self._server.send("GET", "v1/logs", {"job": list(map(_id_of, jobs)), "top": top})
+        )
+
+    @contextlib.contextmanager
+    def _finished_log(self, job: JobOrId, top: int = 1) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.download(self.wait(job), folder, top)
+            yield folder
+
+    def _module_of(self, model: "IRModule | FilePath", job: JobOrId) -> "IRModule":
+        if not isinstance(model, str | os.PathLike):
+            return model
+        from tunery.models.extraction import read_onnx
+
+        options = ModelOptions(self.job(job).workload.get("dims", {}))
+        return read_onnx(Path(model), Path(model).name, options, is_local=True)
 
 
-def _raise_for_errors(response: httpx.Response) -> None:
-    if response.is_success:
-        return
-    response.read()
-    try:
-        problems = [Problem(**problem) for problem in response.json()["errors"]]
-    except (ValueError, KeyError, TypeError):
-        raise TuneryError(
-            f"{response.url} answered {response.status_code}; is it a Tunery server?", "--server"
-        ) from None
-    raise TuneryError("\n".join(map(str, problems)))
+def unzipped(content: bytes) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return {PurePath(name).name: archive.read(name) for name in archive.namelist()}
+
+
+def _id_of(job: JobOrId) -> str:
+    return job if isinstance(job, str) else job.id
+
+
+def _path_of(job: JobOrId) -> str:
+    return job_path(_id_of(job))
+
+
+def job_path(job_id: str) -> str:
+    return f"v1/jobs/{quote(job_id.strip() or '-', safe='').replace('.', '%2E')}"

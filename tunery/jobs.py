@@ -6,18 +6,24 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from tunery.models.model import Model
 from tunery.targets import HOST_CPU, TargetSpec, parse_target
 from tunery.workers.messages import Timing as Timing
 from tunery.workers.messages import TrialStatus as TrialStatus
-from tunery.workloads.catalog import Workload
+from tunery.workloads.catalog import Submission
 from tunery.workloads.fields import Fields, Number
 from tunery.workloads.operator import Operator
 from tunery.workloads.tensors import check_size
 
 DEFAULT_SECONDS = 60.0
+DEFAULT_MODEL_SECONDS = 300.0
 MAX_REQUEST_BYTES = 32 << 20
 MAX_TRIALS = 1_000_000
 MAX_SECONDS = 7 * 24 * 3600
+
+TrialCount = Annotated[int, Field(ge=0, le=MAX_TRIALS), Number]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), Number]
+Seed = Annotated[int, Field(ge=0, lt=2**63), Number]
 
 
 class JobState(StrEnum):
@@ -33,23 +39,25 @@ class JobState(StrEnum):
 
 
 class JobRequest(Fields):
-    """A job stops at the first budget that it reaches. With neither, it has 60 seconds."""
+    """A job stops at the first budget reached. With neither it has 60 s, or a model 300 s."""
 
-    workload: Workload
+    workload: Submission
     target: Annotated[TargetSpec, BeforeValidator(parse_target)] = Field(
         HOST_CPU, description="cpu, a TVM tag, a short form such as cuda:sm_90, or target JSON."
     )
-    trials: Annotated[int, Field(ge=0, le=MAX_TRIALS), Number] | None = Field(
+    trials: TrialCount | None = Field(
         None, description="Candidates to try. 0 times nothing, and answers from what is known."
     )
-    seconds: Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), Number] | None = (
-        Field(None, description="Working time. Time spent in the queue does not count.")
+    seconds: Seconds | None = Field(
+        None, description="Working time. Time spent in the queue does not count."
     )
-    seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
+    seed: Seed = 0
 
     @property
     def time_budget(self) -> float | None:
-        return DEFAULT_SECONDS if self.trials is None and self.seconds is None else self.seconds
+        if self.trials is not None or self.seconds is not None:
+            return self.seconds
+        return DEFAULT_MODEL_SECONDS if isinstance(self.workload, Model) else DEFAULT_SECONDS
 
     def check_size(self, max_tensor_bytes: int) -> None:
         """Only TVM can tell the size of a TIR function, so that is checked when its job starts."""
@@ -84,11 +92,37 @@ class RuleReport(BaseModel):
     declined: str | None = Field(description="Why the rule does not apply, if it does not.")
 
 
+class FunctionState(StrEnum):
+    WAITING = "waiting"
+    TUNING = "tuning"
+    TUNED = "tuned"
+    REUSED = "reused"
+    FAILED = "failed"
+
+
+class FunctionReport(BaseModel):
+    name: str
+    calls: int
+    state: FunctionState
+    error: str | None
+    share: float | None = Field(description="Its part of the model's time, over all its calls.")
+    untuned_s: float | None = Field(description="One call of the function as written.")
+    latency_s: float | None = Field(description="One call of its best kernel.")
+    untuned_packets: int | None
+    packets: int | None
+    gflops: float | None
+    timing: Timing
+    verified: bool
+    rule: str | None = Field(description="Null while it has no result.")
+    trials_done: int
+    seconds_used: float
+
+
 class Job(BaseModel):
     id: str
     state: JobState
     title: str
-    workload: dict[str, Any] = Field(description="As submitted, less the module of a TIR function.")
+    workload: dict[str, Any] = Field(description="As submitted, less any TIR.")
     target: TargetSpec
     trials: int | None
     seconds: float | None
@@ -102,8 +136,15 @@ class Job(BaseModel):
     speed_vs_numpy: float | None = Field(description="NumPy's time over the best kernel's.")
     device: Device | None
     rules: list[RuleReport]
+    functions: list[FunctionReport] | None = Field(
+        None, description="A model's functions, the largest share first."
+    )
     created_at: datetime
     finished_at: datetime | None
+
+    @property
+    def has_log(self) -> bool:
+        return self.best is not None or any(function.rule for function in self.functions or ())
 
     @property
     def budget_used(self) -> float:
@@ -115,6 +156,7 @@ class Job(BaseModel):
 class Trial(BaseModel):
     id: int
     number: int = Field(description="Its place in the job, from 1.")
+    function: str | None = Field(None, description="Which of a model's functions it is for.")
     rule: str
     knobs: dict[str, Any]
     status: TrialStatus

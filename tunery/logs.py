@@ -1,11 +1,12 @@
 """Logs: the two files of TVM's JSONDatabase, a manifest, and each function as TVMScript."""
 
 import base64
+import functools
 import io
 import json
 import struct
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any, Self
@@ -24,11 +25,26 @@ MANIFEST_FILE = "manifest.json"
 PREPACK_FILE = "prepack.py"
 ROCM_FILE = "build_rocm.py"
 LAYOUTS_FILE = "hexagon_layouts.py"
-_SOURCES = {PREPACK_FILE: "prepack.py", ROCM_FILE: "rocm/build_rocm.py", LAYOUTS_FILE: "layouts.py"}
+MODEL_FILE = "build_model.py"
+_SOURCES = {
+    PREPACK_FILE: "prepack.py",
+    ROCM_FILE: "rocm/build_rocm.py",
+    LAYOUTS_FILE: "layouts.py",
+    MODEL_FILE: "models/build_model.py",
+}
 INTRINSICS_MODULE = "tvm.s_tir.tensor_intrin"
 
 # TVM drops a record that has no time, or a time of 1e10.
 UNMEASURED_SECONDS = 1e9
+MOST_RECORDS = 100  # for each workload
+
+
+@dataclass(frozen=True)
+class RunnerUp:
+    trace: str
+    rule: str
+    latency_s: float | None
+    packets: int | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,9 @@ class LogEntry:
     latency_s: float | None
     verified: bool
     packets: int | None = None
+    timing: Timing = Timing.NONE
+    runners_up: Sequence[RunnerUp] = ()
+    in_a_model: bool = False
 
     def as_logged(self) -> Self:
         """A rewrite stands on the line of the function that it replaces."""
@@ -60,13 +79,15 @@ class Log:
     threads: int
     timing: Timing
     entries: Sequence[LogEntry]
+    model: dict[str, Any] | None = None
 
     def files(self) -> dict[str, str]:
         entries = [entry.as_logged() for entry in self.entries]
         workloads = [workload_line(entry.structural_hash, entry.module) for entry in entries]
         records = [
-            record_line(index, entry.trace, entry.latency_s, self.target, entry.arguments)
+            record_line(index, trace, seconds, self.target, entry.arguments)
             for index, entry in enumerate(entries)
+            for trace, seconds in _ranked(entry)
         ]
         files = {
             WORKLOAD_FILE: "".join(workloads),
@@ -79,15 +100,18 @@ class Log:
                 files[replaced] = entry.script
         operators = (entry.operator or {} for entry in entries)
         carried = {
-            PREPACK_FILE: any(packs_ahead(entry.trace) for entry in entries),
+            PREPACK_FILE: any(map(packs_ahead, self._traces())),
+            MODEL_FILE: any(entry.in_a_model for entry in entries),
             LAYOUTS_FILE: any(operator.get("layout") == layouts.BLOCKS for operator in operators),
             ROCM_FILE: self.target["kind"] == "rocm",
         }
-        sources = {n: resources.files("tunery") / _SOURCES[n] for n in carried if carried[n]}
-        return files | {name: source.read_text("utf-8") for name, source in sources.items()}
+        return files | {name: text for name, text in scripts().items() if carried[name]}
+
+    def _traces(self) -> list[str]:
+        return [trace for entry in self.entries for trace, _ in _ranked(entry)]
 
     def _manifest(self) -> dict[str, Any]:
-        traces, kind = [entry.trace for entry in self.entries], self.target["kind"]
+        traces, kind = self._traces(), self.target["kind"]
         return {
             "format_version": FORMAT_VERSION,
             "tunery_version": __version__,
@@ -100,6 +124,7 @@ class Log:
             "imports": [INTRINSICS_MODULE] if any(map(uses_intrinsics, traces)) else [],
             "environment": cuda.BUILD_ENVIRONMENT if kind == "cuda" else {},
             "build_script": ROCM_FILE if kind == "rocm" else None,
+            "model": self.model,
             "workloads": [
                 {
                     "title": entry.title,
@@ -109,6 +134,11 @@ class Log:
                     "rule": entry.rule,
                     "latency_s": entry.latency_s,
                     "packets": entry.packets,
+                    "timing": entry.timing,
+                    "runners_up": [
+                        {"rule": each.rule, "latency_s": each.latency_s, "packets": each.packets}
+                        for each in entry.runners_up
+                    ],
                     "replaces": _replaced_name(index, entry),
                     "verified": entry.verified,
                     "packs_ahead": packs_ahead(entry.trace),
@@ -116,6 +146,22 @@ class Log:
                 for index, entry in enumerate(self.entries)
             ],
         }
+
+
+@functools.cache
+def scripts() -> dict[str, str]:
+    """The files that a log may carry, by name."""
+    package = resources.files("tunery")
+    return {name: (package / path).read_text("utf-8") for name, path in _SOURCES.items()}
+
+
+def _ranked(entry: LogEntry) -> Iterator[tuple[str, float]]:
+    """TVM applies the lowest time. A runner-up's was taken at another hour, and may be lower."""
+    seconds = entry.latency_s or UNMEASURED_SECONDS
+    yield entry.trace, seconds
+    for runner_up in entry.runners_up:
+        seconds = max(runner_up.latency_s or 0, seconds * 1.0001)
+        yield runner_up.trace, seconds
 
 
 def _script_name(index: int) -> str:
@@ -144,9 +190,12 @@ def record_line(
     return f"[{index},[{trace},{rest[1:]}]\n"
 
 
-def zipped(files: Mapping[str, str]) -> bytes:
+def zipped(files: Mapping[str, str | bytes]) -> bytes:
+    """With no dates in it, so that the same files give the same bytes."""
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as writer:
-        for name, text in files.items():
-            writer.writestr(name, text)
+        for name, content in files.items():
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o644 << 16
+            writer.writestr(member, content, zipfile.ZIP_DEFLATED)
     return archive.getvalue()

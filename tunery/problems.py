@@ -1,11 +1,13 @@
 """What is wrong with a request, field by field."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from tunery.errors import InvalidError, TuneryError, brief
+
+Checked = TypeVar("Checked", bound=BaseModel)
 
 
 class Problem(BaseModel):
@@ -16,6 +18,14 @@ class Problem(BaseModel):
 
     def __str__(self) -> str:
         return str(TuneryError(self.cause, self.field))
+
+
+def validated(model: type[Checked], data: object) -> Checked:
+    """Raises an `InvalidError` with a line for each problem."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise InvalidError("\n".join(map(str, problems_of(error.errors())))) from None
 
 
 def problems_of(errors: Iterable[Mapping[str, Any]]) -> list[Problem]:

@@ -45,6 +45,14 @@ def parse_target(value: object) -> TargetSpec:
     )
 
 
+def named_target(value: object) -> TargetSpec:
+    """`parse_target`, where no model is there to name the field."""
+    try:
+        return parse_target(value)
+    except InvalidError as error:
+        raise InvalidError(error.cause, "target") from None
+
+
 def _parse_name(name: str) -> TargetSpec | None:
     if name == HOST_CPU or _TAG.fullmatch(name):
         return name

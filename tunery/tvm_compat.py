@@ -1,5 +1,6 @@
 """Workarounds for TVM's compiler, each with its reason and a test. See also `runtime_compat`."""
 
+import ast
 import json
 import os
 import re
@@ -22,6 +23,18 @@ def importable_script(module: Any) -> str:
     script = re.sub(r"^# (from tvm\b)", r"\1", module.script(), flags=re.MULTILINE)
     script = re.sub(r": T\.let\[T\.\w+x128\] = ", ": T.let = ", script)
     return script.replace("T.int4(", 'T.IntImm("int4", ') + "\n"
+
+
+def runnable_steps(trace: Any) -> list[str]:
+    """TVM prints a constant index of a layout as a bare number, which it then refuses."""
+    steps = [ast.parse(step) for step in trace.as_python()]
+    for node in (node for step in steps for node in ast.walk(step)):
+        if isinstance(node, ast.Lambda) and isinstance(node.body, ast.Tuple):
+            node.body.elts = [
+                ast.Call(ast.Name("T.int32"), [index], []) if type(index) is ast.Constant else index
+                for index in node.body.elts
+            ]
+    return list(map(ast.unparse, steps))
 
 
 def tune_context(module: Any, target: Any, space: Any = None, seed: int = 1) -> Any:

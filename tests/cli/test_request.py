@@ -4,10 +4,12 @@ import pytest
 import tvm
 
 from tests import functions
+from tests.models.small import relax_model
 from tests.support import request
-from tunery.cli.log_folder import check_log_folder
-from tunery.cli.request import build_request
+from tunery.cli.request import build_request, build_requests
 from tunery.errors import InvalidError
+from tunery.log_folder import check_log_folder
+from tunery.models.options import parse_dims
 
 CONV = {"op": "conv2d", "c": 3, "h": 9, "w": 9, "k": 4, "kernel": [3, 2], "bias": True}
 TEXT = json.dumps(CONV, indent=2)
@@ -39,6 +41,52 @@ def test_words(words):
 def test_files(tmp_path, content):
     (tmp_path / "conv.json").write_bytes(content)
     assert build_request([str(tmp_path / "conv.json")], {"seed": None}) == request(CONV)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("list.json", json.dumps([CONV, {"workload": CONV, "seed": 3}]).encode()),
+        (
+            "list.jsonl",
+            '\r\n{0}\r\n\r\n{{"workload": {0}, "seed": 3}}'.format(json.dumps(CONV)).encode(
+                "utf-8-sig"
+            ),
+        ),
+    ],
+)
+def test_lists(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    expected = [request(CONV, trials=2), request(CONV, trials=2, seed=3)]
+    assert build_requests([str(tmp_path / name)], {"trials": 2}) == expected
+
+
+def test_a_script_gives_each_of_its_functions_and_models(tmp_path):
+    """As TVM prints it, with its imports in comments, and as Windows saves it."""
+    text = f"{functions.write_diagonal.script()}\n\n{relax_model().script()}\nprint('hello')"
+    (tmp_path / "two.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    first, second = build_requests([str(tmp_path / "two.py")], {})
+    tvm.ir.assert_structural_equal(
+        tvm.ir.load_json(first.workload.module), functions.write_diagonal
+    )
+    assert sorted(function.calls for function in second.workload.functions) == [1, 2]
+
+
+def test_a_script_that_fails_is_named(tmp_path):
+    (tmp_path / "bad.py").write_text("import nothing_of_the_kind")
+    with pytest.raises(InvalidError, match=r"bad\.py: running it raised ModuleNotFoundError"):
+        build_requests([str(tmp_path / "bad.py")], {})
+
+
+@pytest.mark.parametrize("words", [["a=1", "b=2"], [" a = 1, b=2,"], ["a=1,b=2", "a=1"]])
+def test_dimensions(words):
+    assert parse_dims(words, "--dim") == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize("word", ["batch", "batch=0", "=1", "batch=1,024", "a=1,a=2"])
+def test_bad_dimensions(word):
+    with pytest.raises(InvalidError, match="--dim: '"):
+        parse_dims([word], "--dim")
 
 
 def test_options_override_a_request_file(tmp_path):
@@ -77,7 +125,10 @@ def test_bad_words(words, message):
         ('{"op": "matmul",\n "m": 4,}', "not valid JSON.*line 2"),
         ("", "not valid JSON"),
         ('{"op": "matmul", "m": 4, "m": 5}', "m: given twice"),
-        ("[1]", "one workload as a JSON object"),
+        ("1", "one workload as a JSON object"),
+        ("[]", "1 to 1,000 workloads"),
+        (f"[{TEXT}, 1]", "entry 2: should hold one workload"),
+        (f'{json.dumps(CONV)}\n\n{{"op": "matmul"}}', "line 3: workload.m: Field required"),
     ],
 )
 def test_bad_files(tmp_path, text, message):

@@ -96,3 +96,10 @@ def test_limits_are_the_devices_unless_lower_ones_are_given():
         assert config["max_shared_memory_per_block"] == gpu.shared_bytes == expected
     with pytest.raises(InvalidError, match="unknown arch"):
         resolve_cuda({"arch": "hopper"}, None)
+
+
+def test_a_name_that_would_be_code_is_refused():
+    x = te.placeholder((32,), "float32", "x); evil(")
+    function = te.create_prim_func([x, te.compute((32,), lambda i: -x[i])])
+    with pytest.raises(ValueError, match="cannot be a name in a GPU's source"):
+        lowered(function, lambda schedule, block, loop: schedule.bind(loop, "threadIdx.x"))

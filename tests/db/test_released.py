@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from tests.support import apply_with_stock_tvm, random_arrays, request, run_job
-from tunery.cli.log_folder import write_log
 from tunery.db.store import Store
+from tunery.log_folder import write_log
 
 # Each holds one finished job of two trials for this workload.
 DUMPS = sorted(Path(__file__).with_name("released").glob("*.sql"))
 WORKLOAD = {"op": "matmul", "m": 7, "n": 17, "k": 5}
+# From the second on, each also holds a model of that function and a broken one.
+MODEL = [("product", 3, "reused"), ("broken", 1, "failed")]
 
 
 @pytest.mark.parametrize("dump", DUMPS, ids=lambda path: path.stem)
@@ -22,7 +24,10 @@ def test_a_released_store_opens_whole(settings, tmp_path, dump):
     with contextlib.closing(sqlite3.connect(settings.home / "tunery.db")) as database:
         database.executescript(dump.read_text())
     with contextlib.closing(Store(settings)) as store:
-        [job] = store.jobs.newest(state=None, limit=9, before=None)
+        *models, job = store.jobs.newest(state=None, limit=9, before=None)
+        for model in models:
+            assert [(f.name, f.calls, f.state) for f in model.functions] == MODEL
+            assert store.records.job_log(model.id).model["functions"][0]["workload"] == 0
         assert (job.state, job.best.verified) == ("succeeded", True)
         assert len(store.jobs.trials(job.id, limit=9)) == 2
         write_log(tmp_path, store.records.job_log(job.id).files())

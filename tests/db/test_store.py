@@ -37,6 +37,10 @@ def winning(latency, rule="rule"):
     return Progress([trial], Champion(trial, latency))
 
 
+def target_log(store, *selectors):
+    return store.records.log(store.records.of_target(*selectors))
+
+
 def test_migrations_give_the_schema_of_the_models(store):
     with store.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
@@ -116,7 +120,7 @@ def test_a_later_job_changes_the_record_but_not_an_earlier_jobs_log(store):
     assert store.jobs.get(second.job_id).best.latency_s == 0.5
     store.leases.commit(second, winning(0.25))
     assert store.records.job_log(first.job_id).entries[0].latency_s == 0.5
-    assert store.records.target_log("cpu", Timing.MEASURED, None, None).entries[0].latency_s == 0.25
+    assert target_log(store, "cpu", Timing.MEASURED, None, None).entries[0].latency_s == 0.25
 
 
 def test_precedents_are_the_nearest_records_of_the_same_kind(store):
@@ -154,9 +158,9 @@ def test_a_log_holds_one_thread_count(store):
     for workload, threads in (("1", 2), ("2", 2), ("1", 8)):
         store.leases.commit(begun(store, workload, threads)[0], winning(1 / threads))
     with pytest.raises(ConflictError, match="threads=2; device='Chip' threads=8"):
-        store.records.target_log("cpu", Timing.MEASURED, None, None)
-    assert len(store.records.target_log("cpu", Timing.MEASURED, "Chip", 2).entries) == 2
+        target_log(store, "cpu", Timing.MEASURED, None, None)
+    assert len(target_log(store, "cpu", Timing.MEASURED, "Chip", 2).entries) == 2
     with pytest.raises(NotFoundError, match="no records match"):
-        store.records.target_log("cpu", Timing.MEASURED, "Other chip", 2)
+        target_log(store, "cpu", Timing.MEASURED, "Other chip", 2)
     with pytest.raises(NotFoundError, match="timing none"):
-        store.records.target_log("cpu", Timing.NONE, None, 2)
+        target_log(store, "cpu", Timing.NONE, None, 2)

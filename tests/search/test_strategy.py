@@ -127,3 +127,14 @@ def test_a_guess_that_cannot_be_scheduled_is_reported(scorer):
 
     picks = Search(Broken(4), OFFERS).next_round([], Round(8), lambda: scorer, Random(0))
     assert [pick.candidate.cause for pick in picks] == ["no", "no"]
+
+
+def test_the_record_of_a_function_with_the_same_shapes_is_tried_once():
+    search, lent = Search(Grid(40), OFFERS), Proposal("grid", {"at": [31, 8, 22]})
+    plan = Round(4, borrowed=[Proposal("absent", {"at": [5, 5, 5]}), lent])
+    history = [Observation(Proposal("grid", {"at": [0, 0, 0]}), "[0, 0, 0]", 62.0)]
+    [pick] = search.next_round(history, plan, lambda: None, Random(0))
+    assert pick.candidate.proposal == lent
+    history.append(Observation(lent, pick.candidate.fingerprint, 1.0))
+    later = search.next_round(history, plan, lambda: None, Random(0))
+    assert later and lent not in [pick.candidate.proposal for pick in later]

@@ -1,5 +1,6 @@
 """The routes, on a store that no worker serves."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -12,12 +13,14 @@ from tunery.db.store import Store
 from tunery.jobs import MAX_REQUEST_BYTES
 from tunery.service.app import create_app
 from tunery.service.context import Service
+from tunery.settings import Settings
+from tunery.workers.errands import MOST_WAITING, Errands
 
 JSON = {"Content-Type": "application/json"}
 
 
 def client_of(store, token=None, working=True):
-    app = create_app(Service(store, lambda: None, lambda: working), token)
+    app = create_app(Service(store, lambda: None, lambda: working, Errands(Settings())), token)
     return TestClient(app, base_url="http://127.0.0.1:8000")
 
 
@@ -196,3 +199,14 @@ def test_a_token_is_required_once_set(store):
 def test_the_api_and_the_worker_do_not_load_tvm():
     check = "import sys, tunery.service.server, tunery.cli.tune; print('tvm' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/v1/imports"])
+def test_an_upload_is_refused_before_it_is_read(client, path):
+    assert problem(client.post(path, headers={"Content-Length": str(3 << 30)}), 413)[0] == "body"
+    assert problem(client.post(path, files={"file": b"x"}), 422)[0] == "Content-Type"
+    assert problem(client.post(path, params={"target": "abacus"}), 422)[0] == "target"
+    with contextlib.ExitStack() as others:
+        for _ in range(MOST_WAITING):
+            others.enter_context(client.app.state.service.errands.place())
+        assert "under way" in problem(client.post(path), 429)[1]

@@ -3,15 +3,23 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 if TYPE_CHECKING:
+    from tunery.cli.desks import Desk
     from tunery.settings import Settings
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
+
+Server = Annotated[
+    str | None, typer.Option(metavar="URL", help="Use this server, and not the store here.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]
+Top = Annotated[int, typer.Option(min=1, max=100, help="Records in the log, for each function.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -39,7 +47,8 @@ def tune(
     workload: Annotated[
         list[str],
         typer.Argument(
-            help="A JSON file (- for standard input), or words: matmul m=512 n=512 k=512. "
+            help="An ONNX model, a TVMScript file, JSON or JSON Lines (- for standard input), "
+            "or words: matmul m=512 n=512 k=512. "
             "An unknown operator gets a list of all.",
             show_default=False,
         ),
@@ -52,23 +61,125 @@ def tune(
         int | None, typer.Option(help="Stop after this many candidates. 0 times nothing.")
     ] = None,
     seconds: Annotated[
-        float | None, typer.Option(help="Stop after this long. 60 if there is no other budget.")
+        float | None,
+        typer.Option(help="Stop after this long. With no budget: 60, or 300 for a model."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the search.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write the log to this folder.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the job as JSON.")] = False,
-    server: Annotated[
-        str | None, typer.Option(metavar="URL", help="Tune on this server, not here.")
+    top: Top = 1,
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZE", help="Bind a dynamic dimension of an ONNX model."),
     ] = None,
+    prepack: Annotated[
+        bool,
+        typer.Option(help="Pack a model's weights ahead. Without, the log is for compile_relax."),
+    ] = True,
+    retune: Annotated[
+        bool, typer.Option("--retune", help="Search on for a model's functions that have a record.")
+    ] = False,
+    as_json: AsJson = False,
+    server: Server = None,
 ) -> None:
-    """Tune one workload. Ctrl-C keeps the best so far; the same command then goes on."""
-    from tunery.cli.request import build_request
+    """Tune a model or workloads. Ctrl-C keeps the best so far; the same command then goes on."""
+    from tunery.cli.request import build_requests
     from tunery.cli.tune import run
+    from tunery.models.options import ModelOptions, parse_dims
 
     with _reporting_errors():
         options = {"target": target, "trials": trials, "seconds": seconds, "seed": seed}
-        request = build_request(workload, options)
-        raise typer.Exit(run(request, _settings(), out, as_json, server))
+        model = ModelOptions(parse_dims(dim or [], "--dim"), prepack, retune)
+        settings, out = _settings(), out and _log_folder(out)
+        requests = build_requests(workload, options, model, settings)
+        raise typer.Exit(run(requests, settings, out, top, as_json, server))
+
+
+@app.command()
+def jobs(
+    state: Annotated[
+        Literal["queued", "running", "succeeded", "failed", "cancelled"] | None,
+        typer.Option(case_sensitive=False, help="Only those in this state."),
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=100_000, help="At most this many.")] = 50,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """List jobs, the newest first."""
+    from tunery.cli.report import plain_console, print_jobs, print_json
+
+    with _desk(server) as desk:
+        found = desk.jobs(state, limit)
+        print_json(found) if as_json else print_jobs(plain_console(stderr=False), found)
+
+
+@app.command()
+def show(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
+    """Show a job's state and its best so far."""
+    from tunery.cli import manage
+
+    with _desk(server) as desk:
+        manage.show(desk.job(job), as_json)
+
+
+@app.command()
+def follow(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
+    """Show a job's progress until it ends. Ctrl-C leaves it running."""
+    from tunery.cli import manage
+
+    with _desk(server) as desk:
+        raise typer.Exit(manage.follow(desk, job, as_json))
+
+
+@app.command()
+def cancel(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
+    """Stop a job. Its trials and its best so far stay."""
+    from tunery.cli import manage
+
+    with _desk(server) as desk:
+        manage.show(desk.cancel(job), as_json)
+
+
+@app.command()
+def download(
+    job_ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[JOB]...", help="With none, the best of every workload."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("log"),
+    top: Top = 1,
+    kernel: Annotated[
+        bool, typer.Option("--kernel", help="The job's TIR, schedule, source and library instead.")
+    ] = False,
+    function: Annotated[str | None, typer.Option(help="For --kernel of a model: which.")] = None,
+    target: Annotated[str | None, typer.Option(help="With no job. Default: cpu.")] = None,
+    timing: Annotated[
+        Literal["measured", "emulated", "none"], typer.Option(help="With no job.")
+    ] = "measured",
+    device: Annotated[str | None, typer.Option(help="With no job, where several match.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="The same.")] = None,
+    server: Server = None,
+) -> None:
+    """Write the log of some jobs or of a target, or the files of a job's kernel."""
+    from tunery.errors import InvalidError
+    from tunery.jobs import Timing
+    from tunery.log_folder import write_log
+    from tunery.targets import HOST_CPU, named_target
+
+    with _desk(server) as desk:
+        out = _log_folder(out)
+        if job_ids and (target or device or threads):
+            raise InvalidError("give jobs or a target, and not both")
+        if kernel or function:
+            if not job_ids or len(job_ids) > 1:
+                raise InvalidError("give one job", "--kernel")
+            files = desk.kernel_files(job_ids[0], function)
+        elif job_ids:
+            files = desk.log_of_jobs(job_ids, top)
+        else:
+            chosen = named_target(target or HOST_CPU)
+            files = desk.log_of_target(chosen, Timing(timing), device, threads, top)
+        write_log(out, files)
+        typer.echo(f"Wrote {len(files)} files to {out}.")
 
 
 @app.command()
@@ -125,13 +236,46 @@ def pack(
 
 @app.command("import")
 def import_results(
-    results: Annotated[str, typer.Argument(help="What a pack wrote.", show_default=False)],
+    results: Annotated[
+        str,
+        typer.Argument(
+            help="A MetaSchedule work folder, or what a pack wrote.", show_default=False
+        ),
+    ],
+    target: Annotated[str | None, typer.Option(help="In place of a folder's own.")] = None,
+    as_json: AsJson = False,
+    server: Server = None,
 ) -> None:
-    """Store the results of a pack as measured trials."""
-    from tunery.cli.packs import store_results
+    """Store a work folder's records, to seed searches, or a pack's results as measured trials."""
+    from tunery.cli import manage, packs
+    from tunery.errors import InvalidError
+    from tunery.imports.folder import names_work_folder
+    from tunery.targets import named_target
 
+    if names_work_folder(path := Path(results).expanduser()):
+        with _desk(server) as desk:
+            return manage.import_folder(
+                desk, path, named_target(target) if target else None, as_json
+            )
     with _reporting_errors():
-        store_results(results, _settings())
+        if target or as_json or server:
+            raise InvalidError("is not a work folder, which the options are for", results)
+        return packs.store_results(results, _settings())
+
+
+@contextlib.contextmanager
+def _desk(server: str | None) -> Iterator["Desk"]:
+    from tunery.cli.desks import open_desk
+
+    with _reporting_errors(), open_desk(_settings(), server) as desk:
+        yield desk
+
+
+def _log_folder(out: Path) -> Path:
+    from tunery.log_folder import check_log_folder
+
+    check_log_folder(folder := out.expanduser())
+    return folder
 
 
 def _settings() -> "Settings":

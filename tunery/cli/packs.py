@@ -1,4 +1,4 @@
-"""`tunery pack` and `tunery import`."""
+"""`tunery pack` and the import of what a pack wrote."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 from pydantic import ValidationError
 
-from tunery.cli.request import read_json
+from tunery.cli.files import read_json
 from tunery.db.store import Store
 from tunery.errors import InvalidError, TuneryError, brief
 from tunery.jobs import JobRequest

@@ -34,7 +34,8 @@ def _line_printer(console: Console) -> Callable[[Job], None]:
 
     def show(job: Job) -> None:
         nonlocal shown, shown_at, shown_trials
-        news = job.best and job.best.trial_id, job.waiting_for
+        # A model's best changes with every round.
+        news = job.best.trial_id if job.best and not job.functions else None, job.waiting_for
         due = time.monotonic() - shown_at > QUIET_SECONDS and job.trials_done > shown_trials
         if (news != shown or due) and not job.state.finished:
             console.print(f"{job.seconds_used:6.1f} s  {_status(job)}")
@@ -46,6 +47,9 @@ def _line_printer(console: Console) -> Callable[[Job], None]:
 def _status(job: Job) -> str:
     if job.waiting_for:
         return f"waiting for {job.waiting_for}"
+    if job.best is None and job.functions:
+        ready = sum(bool(function.rule or function.error) for function in job.functions)
+        return f"{job.trials_done} trials, {ready} of {len(job.functions)} functions have a result"
     if job.best is None:
         return f"{job.trials_done} trials, no result yet" if job.trials_done else "starting"
     return f"{job.trials_done} trials, best {format_speed(job.best)}"

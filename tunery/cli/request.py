@@ -1,31 +1,102 @@
-"""From the command line's words, or a file, to a job request."""
+"""From the command line's words, or a file, to job requests."""
 
-import contextlib
-import json
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from tunery.errors import InvalidError, brief, summary_of
-from tunery.jobs import MAX_REQUEST_BYTES, JobRequest
-from tunery.problems import problems_of
+from tunery.cli.files import read_json_values
+from tunery.errors import InvalidError, brief
+from tunery.jobs import JobRequest
+from tunery.models.options import ModelOptions
+from tunery.problems import validated
+from tunery.settings import Settings
+from tunery.targets import HOST_CPU, named_target
+from tunery.workers.errands import Errands
 from tunery.workloads.catalog import OPERATORS
 from tunery.workloads.fields import fold_keys
-from tunery.workloads.tir import is_tvm_json
+from tunery.workloads.tir_json import is_tvm_json
+
+MAX_LIST = 1000
+PROBLEMS_SHOWN = 20
+LIST_SUFFIXES = (".jsonl", ".ndjson")
 
 
 def build_request(words: Sequence[str], options: Mapping[str, object]) -> JobRequest:
-    """Options that were given override those in a file that holds a whole request."""
-    request = _from_file(words[0]) if _names_file(words) else {"workload": _from_words(words)}
+    """For where only one workload will do."""
+    request = build_requests(words, options)
+    if not isinstance(request, JobRequest):
+        raise InvalidError("should hold one workload, and not a list", words[0])
+    return request
+
+
+def build_requests(
+    words: Sequence[str],
+    options: Mapping[str, object],
+    model: ModelOptions | None = None,
+    settings: Settings | None = None,
+) -> JobRequest | list[JobRequest]:
+    """Options that were given override those in a file that holds whole requests."""
     given = {name: value for name, value in options.items() if value is not None}
-    try:
-        return JobRequest.model_validate(request | given)
-    except ValidationError as error:
-        raise InvalidError("\n".join(map(str, problems_of(error.errors())))) from None
+    name, model = words[0], model or ModelOptions()
+    suffix = Path(name).suffix.lower() if _names_file(words) else None
+    if model.dims and suffix != ".onnx":
+        raise InvalidError("only an ONNX model has dimensions to bind", "--dim")
+    if suffix in (".onnx", ".py"):
+        entries = _through_tvm(name, suffix, given, model, settings or Settings())
+        is_list = len(entries) > 1
+    elif not model.prepack:
+        raise InvalidError("it is for an ONNX model or a Relax script", "--no-prepack")
+    elif suffix is None:
+        return validated(JobRequest, {"workload": _from_words(words)} | given)
+    else:
+        entries, is_list = _from_json(name, suffix)
+    return _each(name, entries, given) if is_list else _request(name, entries[0][1], given)
+
+
+def _through_tvm(
+    name: str, suffix: str, given: dict[str, object], model: ModelOptions, settings: Settings
+) -> list[tuple[str, Any]]:
+    path = Path(name).expanduser().absolute()
+    if not path.is_file():
+        raise InvalidError("cannot be read: No such file", name)
+    target, errands = named_target(given.get("target", HOST_CPU)), Errands(settings)
+    if suffix == ".onnx":
+        workloads = [errands.read_onnx(path, path.name, target, model, is_local=True)]
+    else:
+        workloads = errands.read_script(path, target, model)
+    return [(f"function {n}", {"workload": each}) for n, each in enumerate(workloads, 1)]
+
+
+def _from_json(name: str, suffix: str) -> tuple[list[tuple[str, Any]], bool]:
+    """Each entry with its place, and whether the file is a list."""
+    values = read_json_values(name)
+    if len(values) == 1 and isinstance(items := values[0][1], list):
+        return [(f"entry {number}", item) for number, item in enumerate(items, 1)], True
+    entries = [(f"line {line}", value) for line, value in values]
+    return entries, len(values) > 1 or suffix in LIST_SUFFIXES
+
+
+def _each(name: str, entries: list[tuple[str, Any]], given: dict[str, object]) -> list[JobRequest]:
+    """Nothing starts until the whole list is right."""
+    if not 0 < len(entries) <= MAX_LIST:
+        raise InvalidError(f"a list holds 1 to {MAX_LIST:,} workloads, not {len(entries):,}", name)
+    requests, problems = [], []
+    for place, entry in entries:
+        try:
+            requests.append(_request(None, entry, given))
+        except InvalidError as error:
+            problems += [f"{name}, {place}: {line}" for line in str(error).splitlines()]
+    if problems:
+        raise InvalidError("\n".join(problems[:PROBLEMS_SHOWN]))
+    return requests
+
+
+def _request(name: str | None, data: Any, given: dict[str, object]) -> JobRequest:
+    if not isinstance(data, dict):
+        raise InvalidError(f"should hold one workload as a JSON object, not {brief(data)}", name)
+    data = {"op": "tir", "module": data} if is_tvm_json(data) else fold_keys(data)
+    return validated(JobRequest, (data if "workload" in data else {"workload": data}) | given)
 
 
 def _names_file(words: Sequence[str]) -> bool:
@@ -68,42 +139,3 @@ def split_workloads(words: Sequence[str]) -> list[list[str]]:
             workloads.append([])
         workloads[-1].append(word)
     return workloads
-
-
-def read_json(name: str) -> Any:
-    try:
-        with (
-            contextlib.nullcontext(sys.stdin.buffer)
-            if name == "-"
-            else Path(name).open("rb") as file
-        ):
-            content = file.read(MAX_REQUEST_BYTES + 1)
-    except OSError as error:
-        raise InvalidError(f"cannot be read: {error.strerror}", name) from None
-    if len(content) > MAX_REQUEST_BYTES:
-        raise InvalidError(f"is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB", name)
-    try:
-        return json.loads(content, object_pairs_hook=_without_repeats)
-    except InvalidError as error:
-        raise InvalidError(str(error), name) from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidError(f"is not valid JSON: {summary_of(error)}", name) from None
-
-
-def _from_file(name: str) -> dict[str, Any]:
-    data = read_json(name)
-    if not isinstance(data, dict):
-        raise InvalidError(f"should hold one workload as a JSON object, not {brief(data)}", name)
-    if is_tvm_json(data):
-        return {"workload": {"op": "tir", "module": data}}
-    data = fold_keys(data)
-    return data if "workload" in data else {"workload": data}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise InvalidError("given twice", key)
-        result[key] = value
-    return result

@@ -1,94 +1,89 @@
-"""The two places where `tunery tune` can run a job."""
+"""The two places where `tunery tune` can run its jobs, one after another."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 from typing import Protocol
 
+from tunery.cli.desks import Desk, LocalDesk, RemoteDesk
 from tunery.errors import TuneryError, summary_of
 from tunery.jobs import Job, JobRequest
 from tunery.settings import Settings
 from tunery.workers.workshop import Workshop
 
 POLL_SECONDS = 0.1
+# A model's job takes longer to read, on cores where kernels are being timed.
+MODEL_POLL_SECONDS = 1.0
 
 
-class Run(Protocol):
-    job: Job  # as it was at the start
-    resumed: bool
+class Runner(Protocol):
     after_interrupt: str
 
-    def follow(self) -> Iterator[Job]: ...
+    @property
+    def desk(self) -> Desk: ...
 
-    def stop(self) -> Job: ...
+    def start(self, request: JobRequest) -> tuple[Job, bool]:
+        """The job, and whether it is an earlier one that now goes on."""
 
-    def log_files(self) -> dict[str, str]: ...
+    def follow(self, job: Job) -> Iterator[Job]: ...
+
+    def stop(self) -> None: ...
 
 
-class EmbeddedRun:
+class EmbeddedRunner:
     after_interrupt = "Run the same command again, or tunery serve, and the job goes on."
 
-    def __init__(
-        self, request: JobRequest, settings: Settings, stack: contextlib.ExitStack
-    ) -> None:
-        request.check_size(settings.max_tensor_bytes)
+    def __init__(self, settings: Settings, stack: contextlib.ExitStack) -> None:
         workshop = stack.enter_context(contextlib.closing(Workshop(settings)))
         # These take a second to import, which TVM spends loading on another core.
-        from tunery.db.store import Store
         from tunery.workers.worker import Worker
 
-        self._store = stack.enter_context(contextlib.closing(Store(settings)))
-        self._worker = Worker(self._store, workshop, settings)
-        twin = self._store.jobs.unfinished_twin(request)
-        self.resumed = twin is not None
-        self.job = twin or self._store.jobs.submit(request, self._worker.token)
+        self.desk = stack.enter_context(contextlib.closing(LocalDesk(settings)))
+        self._worker = Worker(self.desk.store, workshop, settings)
         self._failure: Exception | None = None
-        self._done = threading.Event()
-        threading.Thread(target=self._work, name="worker", daemon=True).start()
+        self._idle = threading.Event()
+        self._idle.set()
         stack.callback(self.stop)
 
-    def _work(self) -> None:
+    def start(self, request: JobRequest) -> tuple[Job, bool]:
+        jobs = self.desk.store.jobs
+        twin = jobs.unfinished_twin(request)
+        job = twin or jobs.submit(request, self._worker.token)
+        self._idle.clear()
+        threading.Thread(target=self._work, args=[job.id], name="worker", daemon=True).start()
+        return job, twin is not None
+
+    def _work(self, job_id: str) -> None:
         try:
-            self._worker.run_job(self.job.id)
+            self._worker.run_job(job_id)
         except Exception as error:
             self._failure = error
         finally:
-            self._done.set()
+            self._idle.set()
 
-    def follow(self) -> Iterator[Job]:
-        while not self._done.wait(POLL_SECONDS):
-            yield self._store.jobs.get(self.job.id)
+    def follow(self, job: Job) -> Iterator[Job]:
+        while not self._idle.wait(MODEL_POLL_SECONDS if job.functions else POLL_SECONDS):
+            yield self.desk.job(job.id)
         if self._failure:
             cause = summary_of(getattr(self._failure, "orig", self._failure))
             raise TuneryError(f"the worker stopped: {cause}. {self.after_interrupt}")
 
-    def stop(self) -> Job:
+    def stop(self) -> None:
         self._worker.stop()
-        self._done.wait()
-        return self._store.jobs.get(self.job.id)
-
-    def log_files(self) -> dict[str, str]:
-        return self._store.records.job_log(self.job.id).files()
+        self._idle.wait()
 
 
-class RemoteRun:
+class RemoteRunner:
     after_interrupt = "The job goes on at the server."
-    resumed = False
 
-    def __init__(
-        self, request: JobRequest, settings: Settings, url: str, stack: contextlib.ExitStack
-    ) -> None:
-        from tunery.client import Client
+    def __init__(self, url: str, stack: contextlib.ExitStack) -> None:
+        self.desk = stack.enter_context(RemoteDesk(url))
 
-        token = settings.token.get_secret_value() if settings.token else None
-        self._client = stack.enter_context(contextlib.closing(Client(url, token)))
-        self.job = self._client.submit(request)
+    def start(self, request: JobRequest) -> tuple[Job, bool]:
+        return self.desk.submit(request), False
 
-    def follow(self) -> Iterator[Job]:
-        return self._client.follow(self.job.id)
+    def follow(self, job: Job) -> Iterator[Job]:
+        return self.desk.follow(job)
 
-    def stop(self) -> Job:
-        return self._client.job(self.job.id)
-
-    def log_files(self) -> dict[str, str]:
-        return self._client.log_files(self.job.id)
+    def stop(self) -> None:
+        """The job is the server's."""

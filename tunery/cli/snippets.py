@@ -1,9 +1,10 @@
 """The Python that applies a log, for each kind of target."""
 
 from pathlib import Path
+from typing import Any
 
 from tunery.jobs import Best, Device
-from tunery.logs import MANIFEST_FILE, PREPACK_FILE, ROCM_FILE
+from tunery.logs import MANIFEST_FILE, MODEL_FILE, PREPACK_FILE, ROCM_FILE
 
 THREADS = """\
 import os
@@ -37,14 +38,36 @@ FOR_ROCM = """\
 import runpy
 kernel = runpy.run_path({rocm!r})["build"](schedule.mod, record.target)"""
 FOR_HEXAGON = 'tvm.compile(schedule.mod, record.target).mod.write_to_file("kernel.o")'
+FOR_MODEL = """\
+import runpy
+recipe = runpy.run_path({recipe!r})
+module = recipe["load_onnx"]({name!r}, {dims!r})  # or your own Relax module
+"""
+WITH_RECIPE = """\
+executable, coverage = recipe["build"](module, {folder!r})
+print(coverage)"""
+WITH_COMPILE_RELAX = """\
+from tvm.s_tir import meta_schedule as ms
+database, manifest = recipe["read_log"]({folder!r})
+executable = ms.relax_integration.compile_relax(database, module, manifest["target"], params=None)
+print(recipe["coverage"](module, {folder!r}))"""
 
 
-def snippet_for(device: Device, best: Best, folder: Path) -> str:
+def snippet_for_model(model: dict[str, Any], folder: Path) -> str:
+    name = model["name"] if model["name"].lower().endswith(".onnx") else "model.onnx"
+    template = FOR_MODEL + (WITH_RECIPE if model["prepack"] else WITH_COMPILE_RELAX)
+    recipe = str(folder / MODEL_FILE)
+    return template.format(recipe=recipe, name=name, dims=model["dims"], folder=str(folder))
+
+
+def snippet_for(device: Device, best: Best, folder: Path, top: int = 1) -> str:
     kind = "hexagon" if device.target.get("mtriple") == "hexagon" else device.target["kind"]
     if last := {"cuda": FOR_CUDA, "rocm": FOR_ROCM, "hexagon": FOR_HEXAGON}.get(kind):
         template = MANIFEST + LOOK_UP + last
     else:
         template = THREADS + LOOK_UP + (PACK_AND_COMPILE if best.packs_ahead else COMPILE)
+    if top > 1:
+        template = template.replace("[record] =", "record, *runners_up =")
     return template.format(
         threads=device.threads,
         folder=str(folder),

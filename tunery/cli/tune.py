@@ -1,56 +1,86 @@
-"""`tunery tune`: run a job, show its progress, report its result."""
+"""`tunery tune`: run the jobs, show their progress, report their results."""
 
 import contextlib
 import signal
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
-from tunery.cli.log_folder import check_log_folder, write_log
 from tunery.cli.progress import showing_progress
-from tunery.cli.report import print_report
-from tunery.cli.runs import EmbeddedRun, RemoteRun, Run
-from tunery.errors import TuneryError
-from tunery.jobs import JobRequest, JobState
+from tunery.cli.report import plain_console, print_jobs, print_json, print_report
+from tunery.cli.runs import EmbeddedRunner, RemoteRunner, Runner
+from tunery.errors import InvalidError, TuneryError
+from tunery.jobs import Job, JobRequest, JobState
+from tunery.log_folder import write_log
 from tunery.settings import Settings
+from tunery.targets import target_text
 
 EXIT_INTERRUPTED = 130
 
 
 def run(
-    request: JobRequest, settings: Settings, out: Path | None, as_json: bool, server: str | None
+    requests: JobRequest | Sequence[JobRequest],
+    settings: Settings,
+    out: Path | None,
+    top: int,
+    as_json: bool,
+    server: str | None,
 ) -> int:
     """Returns the exit status. Progress goes to stderr, and with `as_json` the report does too."""
-    if out:
-        out = out.expanduser()
-        check_log_folder(out)
+    is_list = not isinstance(requests, JobRequest)
+    waiting = [requests] if isinstance(requests, JobRequest) else list(requests)
+    if out and len({target_text(request.target) for request in waiting}) > 1:
+        raise InvalidError("one log holds one target, and the list has several", "--out")
+    for request in () if server else waiting:
+        request.check_size(settings.max_tensor_bytes)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    status = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    report = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    status, report = plain_console(stderr=True), plain_console(stderr=as_json)
     with contextlib.ExitStack() as stack:
-        running: Run = (
-            RemoteRun(request, settings, server, stack)
-            if server
-            else EmbeddedRun(request, settings, stack)
-        )
-        with contextlib.suppress(KeyboardInterrupt):
-            verb = (
-                f"Resuming after {running.job.trials_done} trials:" if running.resumed else "Tuning"
-            )
-            status.print(f"{verb} {running.job.title} (job {running.job.id})")
-            with showing_progress(status, running.job) as show:
-                for update in running.follow():
-                    show(update)
-        job = running.stop()
+        runner: Runner = RemoteRunner(server, stack) if server else EmbeddedRunner(settings, stack)
+        jobs = _run_in_turn(runner, waiting, status)
+        if not jobs:
+            return EXIT_INTERRUPTED
         if as_json:
-            print(job.model_dump_json(indent=2), flush=True)
-        if out and job.best:
-            write_log(out, running.log_files())
-    if not job.state.finished:
-        status.print(f"Interrupted. {running.after_interrupt}")
-    if job.best or not job.state.finished:
-        print_report(report, job, out)
-    if job.state in (JobState.FAILED, JobState.CANCELLED):
-        raise TuneryError(job.error or "the job was cancelled")
-    return 0 if job.state.finished else EXIT_INTERRUPTED
+            print_json(jobs if is_list else jobs[0])
+        if out and (with_results := [job.id for job in jobs if job.has_log]):
+            write_log(out, runner.desk.log_of_jobs(with_results, top))
+    interrupted = len(jobs) < len(waiting) or not jobs[-1].state.finished
+    if interrupted:
+        left = len(waiting) - len(jobs)
+        unstarted = f" {left} of the list had not started." if left else ""
+        status.print(f"Interrupted. {runner.after_interrupt}{unstarted}")
+    if is_list:
+        print_jobs(report, jobs)
+        if out and with_results:
+            report.print(f"\nThe log is in {out}.")
+    elif jobs[0].has_log or interrupted:
+        print_report(report, jobs[0], out, top)
+    raise_for_failures(jobs, named=is_list)
+    return EXIT_INTERRUPTED if interrupted else 0
+
+
+def raise_for_failures(jobs: Iterable[Job], named: bool = False) -> None:
+    causes = [
+        f"{job.title}: " * named + (job.error or "the job was cancelled")
+        for job in jobs
+        if job.state in (JobState.FAILED, JobState.CANCELLED)
+    ]
+    if causes:
+        raise TuneryError("\n".join(causes))
+
+
+def _run_in_turn(runner: Runner, requests: Sequence[JobRequest], status: Console) -> list[Job]:
+    started = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for request in requests:
+            job, resumed = runner.start(request)
+            started.append(job.id)
+            verb = f"Resuming after {job.trials_done} trials:" if resumed else "Tuning"
+            status.print(f"{verb} {job.title} (job {job.id})")
+            with showing_progress(status, job) as show:
+                for update in runner.follow(job):
+                    show(update)
+    runner.stop()
+    return list(map(runner.desk.job, started))

@@ -8,6 +8,7 @@ from datetime import timedelta
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session, sessionmaker
 
+from tunery.db import functions
 from tunery.db.models import JobRow, TrialRow, now
 from tunery.errors import BusyError, ConflictError, NotFoundError, brief
 from tunery.jobs import Best, Device, Job, JobRequest, JobState, RuleReport, Timing, Trial
@@ -34,6 +35,7 @@ class Jobs:
             title=request.workload.title(),
             request_key=_key_of(request),
             module=workload.pop("module", None),
+            functions=functions.new_rows(workload.pop("functions", [])),
             workload_request=workload,
             target=target_text(request.target),
             trials=request.trials,
@@ -90,9 +92,9 @@ class Jobs:
     def trials(self, job_id: str, limit: int, after: int = 0) -> list[Trial]:
         query = select(TrialRow).where(TrialRow.job_id == job_id, TrialRow.number > after)
         with self._sessions() as session:
-            job_row(session, job_id)
+            names = {f.workload_id: f.name for f in reversed(job_row(session, job_id).functions)}
             rows = session.scalars(query.order_by(TrialRow.number).limit(limit))
-            return list(map(_trial_view, rows))
+            return [_trial_view(row, names.get(row.workload_id)) for row in rows]
 
 
 def job_row(session: Session, job_id: str, field: str = "id") -> JobRow:
@@ -107,8 +109,9 @@ def _key_of(request: JobRequest) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
-def _trial_view(row: TrialRow) -> Trial:
+def _trial_view(row: TrialRow, function: str | None) -> Trial:
     trial = Trial.model_validate(row, from_attributes=True)
+    trial.function = function
     trial.latency_s, trial.packets = trial.timing.seconds_and_packets(row.latency_s)
     return trial
 
@@ -130,6 +133,8 @@ def _view(row: JobRow) -> Job:
             knobs=row.best_trial.knobs,
             trial_id=row.best_trial.id,
         )
+    if row.is_model:
+        best = functions.total(row.functions, row.workload_request["prepack"])
     if row.setup:
         target = json.loads(row.setup.target)
         device = Device(model=row.setup.device or None, threads=row.setup.threads, target=target)
@@ -151,6 +156,7 @@ def _view(row: JobRow) -> Job:
         speed_vs_numpy=row.speed_vs_numpy,
         device=device,
         rules=[RuleReport(**report) for report in row.rules],
+        functions=functions.reports(row.functions) if row.is_model else None,
         created_at=row.created_at,
         finished_at=row.finished_at,
     )

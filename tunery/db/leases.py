@@ -15,8 +15,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, delete, or_, select, update
 from sqlalchemy.orm import Session, sessionmaker
 
+from tunery.db.functions import FunctionChange, adopt_records
 from tunery.db.jobs import UNFINISHED, job_row
-from tunery.db.models import JobRow, RecordRow, TrialRow, now
+from tunery.db.models import FunctionRow, JobRow, RecordRow, TrialRow, now
 from tunery.db.trials import NewTrial, TaskKey, record_row
 from tunery.jobs import JobState, RuleReport, Timing, TrialStatus
 
@@ -48,6 +49,10 @@ class Progress:
     trials: list[NewTrial] = field(default_factory=list)
     champion: Champion | None = None
     retracted: dict[int, tuple[TrialStatus, str | None]] = field(default_factory=dict)
+    confirmed: list[int] = field(default_factory=list)  # imported trials that have now passed
+    untimed: bool = False  # its trials were predicted or imported, and count against no budget
+    workload_id: int | None = None  # in a model, the function that they are for
+    functions: dict[int, FunctionChange] = field(default_factory=dict)  # a model's, by position
     seconds: float = 0.0
     speed_vs_numpy: float | None = None
     error: str | None = None
@@ -119,23 +124,51 @@ class Leases:
             job.rules = [report.model_dump() for report in rules]
             _adopt(job, record_row(session, task))
 
+    def begin_model(self, lease: Lease, setup_id: int | None) -> None:
+        """Mark the job as running. Once it has a setup, its functions take their records."""
+        with self._holding(lease) as (session, job):
+            job.state, job.waiting_for, job.parked = JobState.RUNNING, None, False
+            if setup_id and setup_id != job.setup_id:
+                job.setup_id = setup_id
+                adopt_records(session, job)
+
     def commit(self, lease: Lease, progress: Progress) -> None:
         with self._holding(lease) as (session, job):
             job.seconds_used += progress.seconds
-            rows = {trial: _add_trial(session, job, trial) for trial in progress.trials}
+            tried_before = job.trials_done
+            rows = {trial: _add_trial(session, job, trial, progress) for trial in progress.trials}
+            functions = [f for f in job.functions if f.workload_id == (progress.workload_id or 0)]
+            for function in functions[:1]:
+                function.trials_done += job.trials_done - tried_before
+                function.seconds_used += progress.seconds
+            for position, change in progress.functions.items():
+                change.apply(job.functions[position])
             session.flush()
             for trial_id, (status, cause) in progress.retracted.items():
                 _retract(session, trial_id, status, cause)
+            for trial_id in set(progress.confirmed) - set(progress.retracted):
+                confirmed = session.get_one(TrialRow, trial_id)
+                confirmed.verified, confirmed.cause = True, None
             if champion := progress.champion:
                 trial = champion.trial
                 record = RecordRow(
                     setup_id=job.setup_id,
                     timing=champion.timing,
-                    workload_id=job.workload_id,
+                    workload_id=progress.workload_id or job.workload_id,
                     trial_id=trial if isinstance(trial, int) else rows[trial].id,
                     latency_s=champion.latency_s,
                 )
-                _adopt(job, session.merge(record))
+                record = session.merge(record)
+                holders: Sequence[JobRow | FunctionRow] = functions if job.is_model else (job,)
+                for holder in holders:
+                    _adopt(holder, record)
+            elif functions and job.setup_id and not functions[0].best_trial_id:
+                # Another job may have set the record since this one looked.
+                record_so_far = record_row(
+                    session, TaskKey(progress.workload_id or 0, job.setup_id)
+                )
+                for function in functions:
+                    _adopt(function, record_so_far)
             if progress.finished or progress.error:
                 job.state = JobState.FAILED if progress.error else JobState.SUCCEEDED
                 job.error, job.speed_vs_numpy = progress.error, progress.speed_vs_numpy
@@ -170,20 +203,21 @@ def _change(
     return session.connection().execute(statement).rowcount == 1
 
 
-def _adopt(job: JobRow, record: RecordRow | None) -> None:
-    job.best_trial_id = record.trial_id if record else None
-    job.best_latency_s = record.latency_s if record else None
+def _adopt(holder: JobRow | FunctionRow, record: RecordRow | None) -> None:
+    holder.best_trial_id = record.trial_id if record else None
+    holder.best_latency_s = record.latency_s if record else None
 
 
-def _add_trial(session: Session, job: JobRow, trial: NewTrial) -> TrialRow:
+def _add_trial(session: Session, job: JobRow, trial: NewTrial, progress: Progress) -> TrialRow:
     row = trial.as_row()
-    if job.trials != 0:
+    if not progress.untimed:
         job.trials_done += 1
         job.trials_failed += trial.status != TrialStatus.OK
         row.number = job.trials_done
     row.job_id, row.seconds_used = job.id, job.seconds_used
-    assert job.workload_id and job.setup_id
-    row.workload_id, row.setup_id = job.workload_id, job.setup_id
+    workload_id = progress.workload_id or job.workload_id
+    assert workload_id and job.setup_id
+    row.workload_id, row.setup_id = workload_id, job.setup_id
     session.add(row)
     return row
 
@@ -199,4 +233,9 @@ def _retract(session: Session, trial_id: int, status: TrialStatus, cause: str | 
         update(JobRow)
         .where(JobRow.best_trial_id == trial_id)
         .values(best_trial_id=None, best_latency_s=None, speed_vs_numpy=None)
+    )
+    session.execute(
+        update(FunctionRow)
+        .where(FunctionRow.best_trial_id == trial_id)
+        .values(best_trial_id=None, best_latency_s=None)
     )

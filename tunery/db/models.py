@@ -140,6 +140,35 @@ class JobRow(Base):
     best_trial: Mapped["TrialRow | None"] = relationship(
         primaryjoin="foreign(JobRow.best_trial_id) == TrialRow.id", viewonly=True, lazy="joined"
     )
+    functions: Mapped[list["FunctionRow"]] = relationship(order_by="FunctionRow.position")
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.workload_request["op"] == "model")
+
+
+class FunctionRow(Base):
+    """One of a model's functions. A model's job has these in place of a workload and a best."""
+
+    __tablename__ = "model_functions"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    calls: Mapped[int]
+    # As submitted, until it has been loaded and stored as a workload.
+    module: Mapped[str | None] = mapped_column(PackedText, deferred=True)
+    workload_id: Mapped[int | None] = mapped_column(ForeignKey("workloads.id"), index=True)
+    state: Mapped[str]
+    error: Mapped[str | None]
+    untuned_s: Mapped[float | None]
+    best_trial_id: Mapped[int | None] = mapped_column(ForeignKey("trials.id"), index=True)
+    best_latency_s: Mapped[float | None]
+    trials_done: Mapped[int] = mapped_column(default=0)
+    seconds_used: Mapped[float] = mapped_column(default=0.0)
+
+    workload: Mapped[WorkloadRow | None] = relationship(lazy="joined")
+    best_trial: Mapped["TrialRow | None"] = relationship(lazy="joined", viewonly=True)
 
 
 class TrialRow(Base):
@@ -148,7 +177,7 @@ class TrialRow(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
-    number: Mapped[int | None]  # None for the answer to a job with no trials, which is not one
+    number: Mapped[int | None]  # None for a predicted or imported schedule, which was not tried
     workload_id: Mapped[int] = mapped_column(ForeignKey("workloads.id"))
     setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"))
     rule: Mapped[str]

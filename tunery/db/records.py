@@ -1,19 +1,52 @@
-"""Best records, gathered into logs."""
+"""Best records, chosen for a log and then gathered into one."""
 
+import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from sqlalchemy import or_, select
-from sqlalchemy.orm import Session, joinedload, sessionmaker
+from sqlalchemy.orm import Session, sessionmaker, undefer
 
+from tunery import __version__, logs
 from tunery.db.jobs import job_row
-from tunery.db.models import JobRow, RecordRow, SetupRow, TrialRow, WorkloadRow
+from tunery.db.models import FunctionRow, JobRow, RecordRow, SetupRow, TrialRow, WorkloadRow
 from tunery.db.trials import arguments_of
-from tunery.errors import ConflictError, NotFoundError
+from tunery.errors import ConflictError, InvalidError, NotFoundError, brief
 from tunery.jobs import Timing
-from tunery.logs import Log, LogEntry
+from tunery.logs import Log, LogEntry, RunnerUp
+from tunery.rewrites import is_rewrite
 from tunery.targets import TargetSpec, target_text
-from tunery.workloads.tir import TVM_VERSION
+from tunery.workloads.tir_json import TVM_VERSION
+
+
+class Choice(NamedTuple):
+    """One workload's part of a log."""
+
+    workload_id: int
+    trial_id: int
+    fingerprint: str | None
+    verified: bool
+    latency_s: float | None
+    in_a_model: bool
+    runners_up: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """All that decides a log's content. It is cheap, since it reads no function or trace."""
+
+    setup: SetupRow
+    choices: Sequence[Choice]
+    model: dict[str, Any] | None = None
+
+    @property
+    def digest(self) -> str:
+        setup = self.setup.target, self.setup.device, self.setup.threads
+        parts = __version__, logs.scripts(), setup, self.choices, self.model
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 class Records:
@@ -21,18 +54,49 @@ class Records:
         self._sessions = sessions
 
     def job_log(self, job_id: str) -> Log:
-        """The job's best so far, which later jobs do not change."""
+        return self.log(self.of_jobs([job_id]))
+
+    def of_jobs(self, job_ids: Sequence[str], top: int = 1) -> Selection:
+        """The jobs' best so far, which later jobs do not change."""
+        with self._sessions() as session:
+            jobs = [job_row(session, job_id) for job_id in job_ids]
+            choices: dict[int, Choice] = {}
+            for job in jobs:
+                for choice in _choices_of(job):
+                    others = _runners_up(session, choice, job.setup_id, top - 1, job.finished_at)
+                    choices[choice.workload_id] = choice._replace(runners_up=others)
+            if len({(job.setup.target, job.setup.threads) for job in jobs if job.setup}) > 1:
+                raise ConflictError("one log holds one target, and these jobs have several", "job")
+            setups = {job.setup.device: job.setup for job in jobs if job.setup}
+            if len(setups.keys() - {""}) > 1:
+                raise ConflictError("one log holds one device, and these jobs have several", "job")
+            model = _model_of(jobs[0], list(choices)) if len(jobs) == 1 else None
+            return Selection(setups[max(setups)], list(choices.values()), model)
+
+    def of_function(self, job_id: str, name: str | None) -> Selection:
+        """The best of a job's workload, or of the function of its model that has this name."""
         with self._sessions() as session:
             job = job_row(session, job_id)
-            if not (job.best_trial and job.workload and job.setup):
-                reason = f": {job.error}" if job.error else ""
-                raise ConflictError(f"the job has no result; its state is {job.state}{reason}")
-            entry = _entry(job.workload, job.best_trial, job.best_latency_s)
-            return _log(job.setup, Timing(job.best_trial.timing), [entry])
+            names = [function.name for function in job.functions]
+            if name not in names and (names or name is not None):
+                hint = (
+                    f"name one of {brief(names, 2000)}" if names else "the job is not for a model"
+                )
+                raise InvalidError(hint, "function")
+            wanted = job.functions[names.index(name)] if name else job
+            for choice in _choices_of(job):
+                if job.setup and choice.workload_id == wanted.workload_id:
+                    return Selection(job.setup, [choice])
+            raise ConflictError(f"it has no result; its state is {wanted.state}", "function")
 
-    def target_log(
-        self, target: TargetSpec, timing: Timing, device: str | None, threads: int | None
-    ) -> Log:
+    def of_target(
+        self,
+        target: TargetSpec,
+        timing: Timing,
+        device: str | None,
+        threads: int | None,
+        top: int = 1,
+    ) -> Selection:
         """The best record of every workload. `target` is as a job gave it, or as TVM spells it."""
         text = target_text(target)
         requested = select(JobRow.setup_id).where(JobRow.target == text)
@@ -51,16 +115,93 @@ class Records:
                     f"there are no records for {text} with timing {timing}{hint}", "target"
                 )
             setup = _only(setups, device, threads)
-            records = session.scalars(
-                select(RecordRow)
+            in_a_model = select(FunctionRow).where(FunctionRow.workload_id == RecordRow.workload_id)
+            records = session.execute(
+                select(RecordRow.workload_id, RecordRow.trial_id)
+                .add_columns(TrialRow.fingerprint, TrialRow.verified)
+                .add_columns(RecordRow.latency_s, in_a_model.exists())
+                .join(RecordRow.trial)
                 .where(RecordRow.setup_id == setup.id, RecordRow.timing == timing)
                 .order_by(RecordRow.workload_id)
-                .options(
-                    joinedload(RecordRow.workload).undefer("*"),
-                    joinedload(RecordRow.trial).undefer(TrialRow.trace),
-                )
             )
-            return _log(setup, timing, [_entry(r.workload, r.trial, r.latency_s) for r in records])
+            choices = [Choice(*record) for record in records]
+            return Selection(
+                setup,
+                [
+                    c._replace(runners_up=_runners_up(session, c, setup.id, top - 1))
+                    for c in choices
+                ],
+            )
+
+    def log(self, selection: Selection) -> Log:
+        choices, setup = selection.choices, selection.setup
+        trial_ids = [each for choice in choices for each in (choice.trial_id, *choice.runners_up)]
+        with self._sessions() as session:
+            workloads = _whole_rows(session, WorkloadRow, [c.workload_id for c in choices])
+            trials = _whole_rows(session, TrialRow, trial_ids)
+        entries = [_entry(choice, workloads[choice.workload_id], trials) for choice in choices]
+        timings = {entry.timing for entry in entries}
+        timing = timings.pop() if len(timings) == 1 else Timing.NONE
+        log = Log(
+            setup.tvm_version,
+            json.loads(setup.target),
+            setup.device or None,
+            setup.threads,
+            timing,
+            entries,
+        )
+        return replace(log, model=selection.model)
+
+
+def _choices_of(job: JobRow) -> list[Choice]:
+    holders: Sequence[JobRow | FunctionRow] = job.functions if job.is_model else (job,)
+    choices = [
+        Choice(t.workload_id, t.id, t.fingerprint, t.verified, each.best_latency_s, job.is_model)
+        for each in holders
+        if (t := each.best_trial)
+    ]
+    if not choices:
+        reason = f": {job.error}" if job.error else ""
+        raise ConflictError(f"the job has no result; its state is {job.state}{reason}")
+    return choices
+
+
+def _runners_up(
+    session: Session, best: Choice, setup_id: int | None, count: int, until: datetime | None = None
+) -> tuple[int, ...]:
+    if not count or not best.latency_s:
+        return ()
+    query = (
+        select(TrialRow.id)
+        .filter_by(workload_id=best.workload_id, setup_id=setup_id, verified=True)
+        .where(TrialRow.latency_s.is_not(None), TrialRow.id != best.trial_id)
+        .where(*([TrialRow.created_at <= until] if until else []))
+    )
+    return tuple(session.scalars(query.order_by(TrialRow.comparable_s, TrialRow.id).limit(count)))
+
+
+def _model_of(job: JobRow, workload_ids: list[int]) -> dict[str, Any] | None:
+    if not job.is_model:
+        return None
+    lines = {workload_id: line for line, workload_id in enumerate(workload_ids)}
+    functions = [
+        {
+            "name": f.name,
+            "calls": f.calls,
+            "workload": lines.get(f.workload_id or 0),
+            "error": f.error,
+        }
+        for f in job.functions
+    ]
+    described = {key: job.workload_request[key] for key in ("name", "dims", "prepack")}
+    return described | {"functions": functions}
+
+
+def _whole_rows(session: Session, table: Any, ids: list[int]) -> dict[int, Any]:
+    """In batches, since SQL limits a statement's parameters."""
+    batches = (ids[start : start + 1000] for start in range(0, len(ids), 1000))
+    query = select(table).options(undefer("*"))
+    return {r.id: r for batch in batches for r in session.scalars(query.where(table.id.in_(batch)))}
 
 
 def _only(setups: Sequence[SetupRow], device: str | None, threads: int | None) -> SetupRow:
@@ -79,9 +220,16 @@ def _only(setups: Sequence[SetupRow], device: str | None, threads: int | None) -
     raise ConflictError(f"one log holds one device and thread count; choose from {options}", field)
 
 
-def _entry(workload: WorkloadRow, trial: TrialRow, latency_s: float | None) -> LogEntry:
-    assert trial.trace is not None
-    seconds, packets = Timing(trial.timing).seconds_and_packets(latency_s)
+def _entry(choice: Choice, workload: WorkloadRow, trials: dict[int, TrialRow]) -> LogEntry:
+    trial = trials[choice.trial_id]
+    timing, trace = Timing(trial.timing), str(trial.trace)
+    seconds, packets = timing.seconds_and_packets(choice.latency_s)
+    # A rewrite is a function of its own, so it cannot share a line of the log.
+    others = [
+        RunnerUp(str(other.trace), other.rule, *timing.seconds_and_packets(other.latency_s))
+        for other in map(trials.__getitem__, choice.runners_up)
+        if not is_rewrite(trace) and not is_rewrite(str(other.trace))
+    ]
     return LogEntry(
         title=workload.title,
         operator=workload.operator,
@@ -89,14 +237,12 @@ def _entry(workload: WorkloadRow, trial: TrialRow, latency_s: float | None) -> L
         module=workload.module,
         script=workload.script,
         arguments=arguments_of(workload),
-        trace=trial.trace,
+        trace=trace,
         rule=trial.rule,
         latency_s=seconds,
         packets=packets,
         verified=trial.verified,
+        timing=timing,
+        runners_up=others,
+        in_a_model=choice.in_a_model,
     )
-
-
-def _log(setup: SetupRow, timing: Timing, entries: Sequence[LogEntry]) -> Log:
-    target = json.loads(setup.target)
-    return Log(setup.tvm_version, target, setup.device or None, setup.threads, timing, entries)

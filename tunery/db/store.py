@@ -3,6 +3,7 @@
 from sqlalchemy.orm import sessionmaker
 
 from tunery.db.engine import open_engine
+from tunery.db.functions import Functions
 from tunery.db.jobs import Jobs
 from tunery.db.leases import Leases
 from tunery.db.records import Records
@@ -15,6 +16,7 @@ class Store:
         self.engine = open_engine(settings.store_url)
         sessions = sessionmaker(self.engine, expire_on_commit=False)
         self.jobs = Jobs(sessions, settings)
+        self.functions = Functions(sessions)
         self.leases = Leases(sessions, settings.lease_seconds)
         self.trials = Trials(sessions)
         self.records = Records(sessions)

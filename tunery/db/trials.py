@@ -12,10 +12,10 @@ from sqlalchemy.orm import Session, sessionmaker
 from tunery.cost_model.ranker import FEATURE_VERSION, Example
 from tunery.db.models import Base, CostModelRow, RecordRow, SetupRow, TrialRow, WorkloadRow, now
 from tunery.jobs import Timing, TrialStatus
-from tunery.search.candidates import Candidate, Observation, Proposal, Unschedulable
+from tunery.search.candidates import IMPORTED, Candidate, Observation, Proposal, Unschedulable
 from tunery.workloads.function import Function
 from tunery.workloads.tensors import TensorSpec, distance
-from tunery.workloads.tir import TVM_VERSION
+from tunery.workloads.tir_json import TVM_VERSION
 
 Row = TypeVar("Row", bound=Base)
 
@@ -59,13 +59,14 @@ class NewTrial:
         )
         if isinstance(self.candidate, Candidate):
             row.fingerprint, row.trace = self.candidate.fingerprint, self.candidate.trace
-            row.features = self.candidate.features.astype(FEATURE_DTYPE).tobytes()
+            row.features = self.candidate.features.astype(FEATURE_DTYPE).tobytes() or None
         return row
 
 
 class StoredRecord(NamedTuple):
     trial_id: int
     latency_s: float | None
+    verified: bool = True
 
 
 class Trials:
@@ -88,10 +89,11 @@ class Trials:
                 arguments=[vars(argument) for argument in function.arguments],
                 flops=function.flops,
             )
-            arguments = arguments_of(row)
-            return row.id, Function(
-                row.structural_hash, row.module, row.script, arguments, row.flops
-            )
+            return row.id, _function_of(row)
+
+    def function(self, workload_id: int) -> Function:
+        with self._sessions() as session:
+            return _function_of(session.get_one(WorkloadRow, workload_id))
 
     def intern_setup(self, kind: str, target: str, device: str | None, threads: int) -> int:
         identity = {"target": target, "device": device or "", "threads": threads}
@@ -119,6 +121,28 @@ class Trials:
                 for trial_id, rule, knobs, fingerprint, latency in session.execute(query)
             }
 
+    def imported(self, workload_id: int, kind: str) -> dict[int, Observation]:
+        """Imported trials that have not failed, by id; first those that claim to be fastest."""
+        query = (
+            select(TrialRow.id, TrialRow.fingerprint, TrialRow.comparable_s)
+            .join(SetupRow)
+            .where(TrialRow.workload_id == workload_id, SetupRow.kind == kind)
+            .where(TrialRow.rule == IMPORTED, TrialRow.number.is_(None))
+            .where(TrialRow.status == TrialStatus.OK)
+            .order_by(TrialRow.comparable_s.nulls_last(), TrialRow.id)
+        )
+        with self._sessions() as session:
+            return {
+                trial_id: Observation(Proposal(IMPORTED, {}), fingerprint, claimed_s)
+                for trial_id, fingerprint, claimed_s in session.execute(query)
+            }
+
+    def fingerprints(self, task: TaskKey) -> set[str | None]:
+        """Of all that is stored for a task, tried or not."""
+        query = select(TrialRow.fingerprint).filter_by(**task._asdict())
+        with self._sessions() as session:
+            return set(session.scalars(query))
+
     def trace(self, trial_id: int) -> str:
         with self._sessions() as session:
             return str(session.scalars(select(TrialRow.trace).where(TrialRow.id == trial_id)).one())
@@ -126,9 +150,11 @@ class Trials:
     def record(self, task: TaskKey, timed: bool = True) -> StoredRecord | None:
         with self._sessions() as session:
             row = record_row(session, task, timed)
-            return StoredRecord(row.trial_id, row.latency_s) if row else None
+            return StoredRecord(row.trial_id, row.latency_s, row.trial.verified) if row else None
 
-    def precedents(self, task: TaskKey, count: int) -> list[Proposal]:
+    def precedents(
+        self, task: TaskKey, count: int, furthest: float = FURTHEST_PRECEDENT
+    ) -> list[Proposal]:
         """The records of the workloads whose tensors are most like this one's, nearest first."""
         query = (
             select(WorkloadRow.arguments, TrialRow.rule, TrialRow.knobs)
@@ -147,7 +173,7 @@ class Trials:
                 for arguments, rule, knobs in session.execute(query)
             ]
         found.sort(key=lambda pair: pair[0])
-        return [proposal for far, proposal in found[:count] if far <= FURTHEST_PRECEDENT]
+        return [proposal for far, proposal in found[:count] if far <= furthest]
 
     def measured_tasks(self, kind: str, count: int | None = None) -> list[TaskKey]:
         """The tasks that have a record on devices of a kind, or `count` of them at random."""
@@ -207,6 +233,10 @@ def record_row(session: Session, task: TaskKey, timed: bool = True) -> RecordRow
 
 def arguments_of(workload: WorkloadRow) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec.from_json(argument) for argument in workload.arguments)
+
+
+def _function_of(row: WorkloadRow) -> Function:
+    return Function(row.structural_hash, row.module, row.script, arguments_of(row), row.flops)
 
 
 def _tried_on(task: TaskKey) -> list[Any]:

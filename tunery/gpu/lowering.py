@@ -1,6 +1,7 @@
 """Building a scheduled function for a GPU, and refusing what it would refuse or get wrong."""
 
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunery.cuda import toolkit
+from tunery.errors import brief
 from tunery.gpu.launches import Launch, Program
 from tunery.rocm import build_rocm
 from tunery.search.analysis import position_of, variables_in
@@ -21,6 +23,7 @@ LARGEST_BLOCK = 1024, 1024, 64
 
 def lower(scheduled: Any, target: Any, gpu: Gpu) -> tuple[Any, Program]:
     """The host's library, which holds the kernels (CUDA's as source), and what it launches."""
+    _check_names(scheduled)
     _check_shared_sums(scheduled)
     programs: list[Program] = []
 
@@ -97,6 +100,17 @@ def _check_limits(launch: Launch, kernel: Any, gpu: Gpu) -> None:
     limits = zip(launch.grid + launch.block, LARGEST_GRID + LARGEST_BLOCK, strict=True)
     if any(size > largest for size, largest in limits):
         raise ValueError(f"a GPU cannot launch a grid of {launch.grid} blocks of {launch.block}")
+
+
+def _check_names(scheduled: Any) -> None:
+    """TVM copies names and messages into the source as they are, where they could be code."""
+    function = scheduled["main"]
+    names = [variable.name for variable in nodes_of(function, tvm.ir.Var)]
+    for check in nodes_of(function.body, tirx.AssertStmt):
+        names += [part.value.replace(" ", "") for part in (check.error_kind, *check.message_parts)]
+    for name in names:
+        if not re.fullmatch(r"[\w.]*", name):
+            raise ValueError(f"{brief(name)} cannot be a name in a GPU's source; rename it")
 
 
 def _check_shared_sums(scheduled: Any) -> None:

@@ -9,6 +9,7 @@ from tunery.db.store import Store
 from tunery.db.trials import TaskKey
 from tunery.errors import InvalidError, TuneryError
 from tunery.jobs import JobRequest
+from tunery.models.model import Model
 from tunery.packs import RESULTS_FORMAT
 from tunery.search.candidates import Candidate, Observation
 from tunery.search.strategy import Round, Search
@@ -19,7 +20,7 @@ from tunery.workers.processes import ChildError
 from tunery.workers.tasks import check_buildable, stored_task
 from tunery.workers.tuning import PRECEDENTS
 from tunery.workers.workshop import Workshop
-from tunery.workloads.tir import TVM_VERSION
+from tunery.workloads.tir_json import TVM_VERSION
 
 _EXTRAS = "tunery.packs.extras"
 EXTRAS_TIMEOUT = 600
@@ -47,6 +48,8 @@ class Pack:
     def add(self, request: JobRequest, peer_samples: int) -> dict[str, Any]:
         """Returns the workload's entry in the plan."""
         workshop, target, workload = self._workshop, self._target, request.workload
+        if isinstance(workload, Model):
+            raise InvalidError("a pack takes operators and functions, and not a model", "workload")
         function = workshop.load(workload, target.on_gpu)
         check_buildable(function, target)
         task, spec = stored_task(self._trials, workload, function, target)

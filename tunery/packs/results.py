@@ -18,7 +18,7 @@ from tunery.workers.messages import DeviceInfo, ResolvedTarget
 from tunery.workers.tasks import stored_task
 from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import Workload
-from tunery.workloads.tir import TVM_VERSION
+from tunery.workloads.tir_json import TVM_VERSION
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Target = Annotated[TargetSpec, BeforeValidator(parse_target)]

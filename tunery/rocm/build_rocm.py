@@ -23,14 +23,14 @@ LANES = 64
 IN_LIBRARY = "cos", "erf", "exp", "exp10", "exp2", "log", "log10", "log2", "pow", "sin", "tanh"
 
 
-def build(module: Any, target: Any) -> Any:
+def build(module: Any, target: Any, relax_pipeline: Any = "default") -> Any:
     """As `tvm.compile`, of a scheduled function or a Relax module."""
     PIPELINE_MAP[PIPELINE] = _pipeline
     instruments = tvm.transform.PassContext.current().instruments
     if "ROCM_PATH" not in os.environ and not os.path.isdir("/opt/rocm"):  # noqa: PTH112
         os.environ["ROCM_PATH"] = f"/usr/lib/{os.uname().machine}-linux-gnu"  # Debian's
     with target, tvm.transform.PassContext(config=PASS_CONFIG, instruments=list(instruments)):
-        return tvm.compile(module, target, tir_pipeline=PIPELINE)
+        return tvm.compile(module, target, relax_pipeline=relax_pipeline, tir_pipeline=PIPELINE)
 
 
 def _pipeline() -> tuple[Any, Any, Any]:

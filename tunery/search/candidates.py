@@ -8,6 +8,9 @@ from tunery.workloads.tensors import Array
 
 Knobs = dict[str, Any]
 
+# Stands for the rule of a schedule that came in someone's MetaSchedule log.
+IMPORTED = "imported"
+
 # TVM's annotation for a block that packs a constant argument, and so can run ahead of the calls.
 PACKING_MARK = "meta_schedule.layout_rewrite_preproc"
 

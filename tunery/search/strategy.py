@@ -61,6 +61,7 @@ class Round:
     trials_done: int = 0  # by this job, whereas the history is every job's
     closing: bool = False  # the budget is nearly spent
     may_converge: bool = False
+    borrowed: Sequence[Proposal] = ()  # the records of functions with the same shapes
 
 
 class Search:
@@ -69,6 +70,7 @@ class Search:
     def __init__(self, explorer: Explorer, offers: Sequence[RuleOffer]) -> None:
         self._explorer = explorer
         self._offers = [offer for offer in offers if not offer.declined and not offer.last_resort]
+        self._rules = {offer.rule for offer in self._offers}
         self.guesses = _proposals(self._offers)
         self.last_resorts = _proposals([offer for offer in offers if offer.last_resort])
         self._population: dict[str, Candidate] = {}  # scheduled, but not measured yet
@@ -101,6 +103,8 @@ class Search:
         self._seen = {observation.proposal.key for observation in history} | self._duplicates
         if not self._offers:
             return []
+        if history and (picks := self._borrow(plan)):
+            return picks
         score = scorer()
         if score is None:
             if picks := self._untried(self.guesses, plan.size):
@@ -144,9 +148,16 @@ class Search:
                     picks.setdefault(identity, Pick(result))
         return list(picks.values())
 
+    def _borrow(self, plan: Round) -> list[Pick]:
+        """Knobs that do not suit this function are no failure of its search."""
+        picks = self._untried([p for p in plan.borrowed if p.rule in self._rules], plan.size)
+        unsuited = [pick for pick in picks if isinstance(pick.candidate, Unschedulable)]
+        self._duplicates |= {pick.candidate.proposal.key for pick in unsuited}
+        return [pick for pick in picks if isinstance(pick.candidate, Candidate)]
+
     def _descend(self, history: Sequence[Observation], score: Scorer) -> list[Pick]:
         """The untried neighbours of the fastest trial, the best predicted first."""
-        timed = [observation for observation in history if observation.latency_s]
+        timed = [o for o in history if o.latency_s and o.proposal.rule in self._rules]
         if not timed:
             return []
         steps = self._explorer.neighbours(min(timed, key=lambda o: o.latency_s or 0).proposal)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import secrets
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -15,8 +16,6 @@ from tunery.problems import Problem
 from tunery.service.errors import error_response
 
 OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
-
-_TOO_LARGE = f"the body is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB"
 
 
 def is_loopback(host: str | None) -> bool:
@@ -33,29 +32,35 @@ def _is_local_url(url: str) -> bool:
         return False
 
 
+def _too_large(limit: int) -> str:
+    return f"the body is larger than the limit of {limit >> 20:,} MiB"
+
+
 class Gate:
     """Asks for the token if there is one. Otherwise it keeps web pages from using a browser on
     this machine to reach the service, directly or by rebinding their name to loopback."""
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, body_limits: Mapping[str, int]) -> None:
+        """`body_limits` holds the paths that take more than the usual."""
+        self._body_limits = body_limits
         self._app = app
         self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, limit = 0, self._body_limits.get(scope.get("path", ""), MAX_REQUEST_BYTES)
 
         async def counting() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > MAX_REQUEST_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
+            if received > limit:
+                raise HTTPException(413, _too_large(limit))
             return message
 
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        refusal = self._refusal(scope, limit) if scope["type"] == "http" else None
         await (refusal or self._app)(scope, counting, send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
+    def _refusal(self, scope: Scope, limit: int) -> Response | None:
         headers = Headers(scope=scope)
         if self._token is None:
             for name, prefix in (("Host", "//"), ("Origin", "")):
@@ -72,6 +77,6 @@ class Gate:
                     field="Authorization", cause="send 'Bearer' and the server's token"
                 )
                 return error_response(401, [problem], {"WWW-Authenticate": "Bearer"})
-        if int(headers.get("Content-Length", 0)) > MAX_REQUEST_BYTES:
-            return error_response(413, [Problem(field="body", cause=_TOO_LARGE)])
+        if int(headers.get("Content-Length", 0)) > limit:
+            return error_response(413, [Problem(field="body", cause=_too_large(limit))])
         return None

@@ -5,7 +5,7 @@ from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 
 from tunery import __version__
-from tunery.service import info_routes, job_routes, log_routes
+from tunery.service import info_routes, job_routes, log_routes, upload_routes
 from tunery.service.access import Gate
 from tunery.service.context import Service
 from tunery.service.errors import documented, install_handlers
@@ -23,9 +23,9 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    app.add_middleware(Gate, token=token)
+    app.add_middleware(Gate, token=token, body_limits=upload_routes.BODY_LIMITS)
     install_handlers(app)
-    for routes in (job_routes, log_routes, info_routes):
+    for routes in (job_routes, upload_routes, log_routes, info_routes):
         app.include_router(routes.router)
 
     @app.get("/", include_in_schema=False)

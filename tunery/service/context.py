@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from tunery.db.store import Store
+from tunery.workers.errands import Errands
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Service:
     store: Store
     job_queued: Callable[[], None]
     working: Callable[[], bool]
+    errands: Errands
 
 
 def _service(request: Request) -> Service:

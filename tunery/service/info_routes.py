@@ -9,7 +9,7 @@ from tunery.errors import TuneryError, summary_of
 from tunery.service.context import Current
 from tunery.service.errors import Errors
 from tunery.workloads.catalog import OPERATORS
-from tunery.workloads.tir import TVM_VERSION
+from tunery.workloads.tir_json import TVM_VERSION
 
 router = APIRouter(tags=["service"])
 

@@ -14,6 +14,7 @@ from tunery.service.access import is_loopback
 from tunery.service.app import create_app
 from tunery.service.context import Service
 from tunery.settings import Settings
+from tunery.workers.errands import Errands
 from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 
@@ -28,10 +29,13 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[str], No
         _listen(host, port) as listener,
         contextlib.closing(Workshop(settings)) as workshop,
         contextlib.closing(Store(settings)) as store,
+        contextlib.closing(Errands(settings)) as errands,
     ):
         worker = Worker(store, workshop, settings)
         thread = threading.Thread(target=worker.serve, name="worker")
-        service = Service(store, worker.wake, lambda: thread.is_alive() and not server.should_exit)
+        service = Service(
+            store, worker.wake, lambda: thread.is_alive() and not server.should_exit, errands
+        )
         config = uvicorn.Config(
             create_app(service, token), access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS
         )

@@ -31,7 +31,7 @@ from tunery.workloads.inspection import spec_of
 
 def build(spec: TaskSpec, trace: str, link: bool) -> bytes:
     """An encoded `Binary`. Without `link` it only shows that the trace builds, and cannot run."""
-    module, packed = _applied(spec, trace), {}
+    module, packed = applied(spec, trace).mod, {}
     if packs_ahead(trace):
         module, positions = prepack.split(module)
         packed = {position: spec_of(module["main"].params[position]) for position in positions}
@@ -59,7 +59,7 @@ def binary_of(module: Any, target: Any, machine: Machine, link: bool) -> Binary:
 def emulate(spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
     """The host emulator's verdict, or why it has none."""
     task = task_of(spec)
-    _, program = lower(_applied(spec, trace), task.target, task.gpu)
+    _, program = lower(applied(spec, trace).mod, task.target, task.gpu)
     try:
         Emulator(program).check(*load_cases(cases))
     except NotCoveredError as reason:
@@ -69,8 +69,8 @@ def emulate(spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
     return Verdict(TrialStatus.OK)
 
 
-def _applied(spec: TaskSpec, trace: str) -> Any:
-    """By way of a log, so that what is checked and timed is what users get."""
+def applied(spec: TaskSpec, trace: str) -> Any:
+    """The schedule, by way of a log, so that what is checked and timed is what users get."""
     task, function = task_of(spec), spec.function
     module, saved = task.module, (function.structural_hash, function.module)
     if rewrites.is_rewrite(trace):
@@ -86,7 +86,7 @@ def _applied(spec: TaskSpec, trace: str) -> Any:
         scheduled = ms.tir_integration.compile_tir(database, module, task.target)
     if scheduled is None:
         raise RuntimeError("TVM does not find the record in its own log")
-    return scheduled.mod
+    return scheduled
 
 
 def object_code(library: Any) -> bytes:

@@ -68,6 +68,13 @@ class Compiler:
             return Unschedulable(proposal, f"its trace does not apply: {error}")
         return candidate
 
+    def seed(self, trace: str) -> Candidate | None:
+        try:
+            candidate: Candidate = self._call("seed", trace)
+        except ChildError:
+            return None  # it applied when it was imported, but not for this target
+        return candidate
+
     def build(self, traces: Sequence[str], link: bool = True) -> list[bytes | Verdict]:
         """Each trace's binary, or why it has none."""
 

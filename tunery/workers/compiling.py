@@ -1,5 +1,6 @@
 """Running the rules. Runs in the build processes."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -12,21 +13,24 @@ import tvm_ffi
 
 from tunery import prepack, rewrites, tensor_intrinsics
 from tunery.cost_model.features import FeatureExtractor
-from tunery.search.candidates import Candidate, Knobs, Proposal, RuleOffer, packs_ahead
+from tunery.search.candidates import IMPORTED, Candidate, Knobs, Proposal, RuleOffer, packs_ahead
 from tunery.search.rules.base import DeclinedError, Rule, Task
+from tunery.search.rules.generic import Generic
 from tunery.search.rules.plain import Plain
 from tunery.search.rules.registry import RuleSet
 from tunery.tvm_compat import importable_script, trace_text
 from tunery.workers.messages import TaskSpec
 
+KEPT_TASKS = 64
 
-@functools.lru_cache(maxsize=16)
+
+@functools.lru_cache(maxsize=KEPT_TASKS)
 def task_of(spec: TaskSpec) -> Task:
     module = tvm.ir.load_json(spec.function.module)
     return Task(module, tvm.target.Target(json.loads(spec.target)), spec.machine)
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=KEPT_TASKS)
 def _tools(spec: TaskSpec) -> tuple[RuleSet, FeatureExtractor]:
     return RuleSet(task_of(spec)), FeatureExtractor(task_of(spec))
 
@@ -76,6 +80,24 @@ def replay(spec: TaskSpec, proposal: Proposal, trace: str) -> Candidate:
     return replace(candidate, trace=trace)
 
 
+def seed(spec: TaskSpec, trace: str) -> Candidate:
+    """An imported trace, as a point of MetaSchedule's space if it is one, to be bred from."""
+    candidate = replay(spec, Proposal(IMPORTED, {}), trace)
+    decisions = [decision for _, decision in json.loads(trace)[1]]
+    with contextlib.suppress(DeclinedError):
+        rule = _tools(spec)[0][Generic.name]
+        assert isinstance(rule, Generic)
+        for knobs in rule.points_with(decisions):
+            with contextlib.suppress(RuntimeError, ValueError, TypeError):
+                if fingerprint_of(rule.apply(knobs).mod) == candidate.fingerprint:
+                    return replay(spec, Proposal(rule.name, knobs), trace)
+    return candidate
+
+
+def fingerprint_of(module: Any) -> str:
+    return f"{tvm_ffi.structural_hash(module) % 2**64:016x}"
+
+
 def _as_rewrite(module: Any) -> str:
     rewrite = rewrites.Rewrite(
         structural_hash=str(tvm_ffi.structural_hash(module) % 2**64),
@@ -92,7 +114,7 @@ def _candidate(spec: TaskSpec, proposal: Proposal, scheduled: Any, rule: Rule) -
     timed = prepack.split(scheduled.mod).module if packs_ahead(trace) else scheduled.mod
     return Candidate(
         proposal=proposal,
-        fingerprint=f"{tvm_ffi.structural_hash(scheduled.mod) % 2**64:016x}",
+        fingerprint=fingerprint_of(scheduled.mod),
         trace=trace,
         features=extractor.features(timed["main"], rule, proposal.knobs),
     )

@@ -125,6 +125,11 @@ class Referee:
             return None
         return times[0]
 
+    def time_briefly(self, binary: bytes, best: Entrant) -> float | None:
+        """Enough for a kernel that is only there to be compared with the best."""
+        pacer = None if self._timing == Timing.EMULATED else best.binary
+        return self._measurer.measure(self._cases, self._longest, binary, pacer).latency_s
+
     def _race(
         self, entrants: Sequence[Entrant], seconds: float, progress: Progress
     ) -> Iterable[tuple[int, float]]:

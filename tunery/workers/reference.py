@@ -22,6 +22,7 @@ from tunery.workers.inputs import InputStyle
 from tunery.workers.messages import DeviceInfo
 from tunery.workloads import inspection
 from tunery.workloads.function import Function
+from tunery.workloads.guards import guarded
 from tunery.workloads.operator import Operator
 
 # A stage that takes more steps than this is too slow to run as it was written.
@@ -59,12 +60,12 @@ def recipe_for(function: Function) -> cases.Recipe:
 
 
 def build_unscheduled(function: Function, target: dict[str, Any], threads: int) -> Any:
-    """The function as submitted, but for the loop order of stages that would take seconds."""
+    """The function as submitted, with bounds checked, and slow stages in another loop order."""
     schedule = tvm.s_tir.Schedule(tvm.ir.load_json(with_int8_for_int4(function.module)))
     for stage in stages_of(schedule):
         if stage.volume() > SLOW_STAGE and stage.spatial and stage.reduced:
             _hasten(schedule, stage, threads)
-    return build_library(schedule.mod, tvm.target.Target(target))
+    return build_library(guarded(schedule.mod), tvm.target.Target(target))
 
 
 def _run_numpy(operator: Operator, initial: cases.Arrays, high: bool = True) -> cases.Arrays:

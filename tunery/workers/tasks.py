@@ -1,6 +1,7 @@
 """A workload and a target, as the task under which its trials are stored."""
 
 import json
+from collections.abc import Iterable
 
 from tunery.cuda import toolkit as cuda
 from tunery.db.trials import TaskKey, Trials
@@ -12,28 +13,46 @@ from tunery.workloads.function import Function
 from tunery.workloads.operator import Operator
 
 
+class NoMeasurerError(Exception):
+    """The message says what the job waits for."""
+
+
+def require_measurer(target: ResolvedTarget) -> None:
+    if target.device is None:
+        lacks = f" (to emulate one: {target.emulator_lacks})" if target.emulator_lacks else ""
+        raise NoMeasurerError(f"a measurer for {target.description}{lacks}")
+
+
 def stored_task(
     trials: Trials, workload: Workload, function: Function, target: ResolvedTarget
 ) -> tuple[TaskKey, TaskSpec]:
-    """With no device to ask, it is the task of one from which a record was imported, if any."""
     assert target.machine is not None
     if isinstance(workload, Operator):
         title, operator = workload.title(), workload.model_dump(mode="json")
     else:
         title, operator = function.title, None
     workload_id, function = trials.intern_workload(function, title, operator)
-    device = target.device
-    model = device.model if device else trials.device_with_record(workload_id, target.target)
-    setup_id = trials.intern_setup(target.kind, target.target, model, target.threads)
-    return TaskKey(workload_id, setup_id), TaskSpec(function, target.target, target.machine)
+    task = TaskKey(workload_id, stored_setup(trials, target, [workload_id]))
+    return task, TaskSpec(function, target.target, target.machine)
+
+
+def stored_setup(trials: Trials, target: ResolvedTarget, workload_ids: Iterable[int]) -> int:
+    """With no device to ask, it is that of one on which these workloads have a record, if any."""
+    recorded = (trials.device_with_record(each, target.target) for each in workload_ids)
+    model = target.device.model if target.device else next(filter(None, recorded), None)
+    return trials.intern_setup(target.kind, target.target, model, target.threads)
 
 
 def check_buildable(function: Function, target: ResolvedTarget) -> None:
+    check_tools(target)
+    if target.kind != "cuda" and any(argument.dtype == "int4" for argument in function.arguments):
+        raise TuneryError("TVM can compute on int4 tensors only for CUDA", "workload")
+
+
+def check_tools(target: ResolvedTarget) -> None:
     if target.machine is None:
         raise TuneryError(f"there are no schedule rules for {target.kind}", "target")
     if target.kind == "rocm":
         rocm.check_compiler()
     if target.kind == "cuda":
         cuda.check_compiler(json.loads(target.target)["arch"])
-    elif any(argument.dtype == "int4" for argument in function.arguments):
-        raise TuneryError("TVM can compute on int4 tensors only for CUDA", "workload")

@@ -1,29 +1,30 @@
-"""One job's slices: what a worker does between taking a lease and committing."""
+"""The search for one function's best kernel, a round at a time."""
 
 import itertools
 import math
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from random import Random
+from typing import Self
 
 from tunery.db.leases import Champion, Progress
 from tunery.db.store import Store
-from tunery.db.trials import NewTrial, StoredRecord
+from tunery.db.trials import NewTrial, StoredRecord, TaskKey
 from tunery.gpu.launches import too_large_to_emulate
 from tunery.jobs import Job, RuleReport, Timing, TrialStatus
-from tunery.search.candidates import Candidate, Observation
+from tunery.search.candidates import Candidate
 from tunery.search.strategy import Pick, Round, Search
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
-from tunery.workers.messages import ResolvedTarget, Verdict
+from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
 from tunery.workers.referee import FINAL_RACE_SECONDS, RACE_SECONDS, Entrant, Pacer, Referee
-from tunery.workers.tasks import stored_task
+from tunery.workers.seeds import Seeds
 from tunery.workers.workshop import Workshop
-from tunery.workloads.catalog import Workload
-from tunery.workloads.function import Function
 from tunery.workloads.operator import Operator
 
 ROUND_SIZE = 8
@@ -35,77 +36,92 @@ PRECEDENTS = 2
 CLOSING_SHARE = 0.7
 CHALLENGERS = 2
 FINALISTS = 5
-# Kept back from a time budget for the final race and for timing NumPy.
-FINISH_SECONDS = 2.0
 # The slowest that a right kernel is expected to be, in seconds an operation.
 SLOWEST_OPERATION = {Timing.MEASURED: 1e-8, Timing.EMULATED: 1e-5}
 
 
+@dataclass(frozen=True)
+class Context:
+    """What a worker lends to the jobs that it advances."""
+
+    store: Store
+    workshop: Workshop
+    settings: Settings
+    guided: bool
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What is left of a budget."""
+
+    trials: int | None
+    deadline: float
+    trials_done: int  # by this job, on this task
+    closing: bool
+    may_converge: bool
+    seed: int
+
+    @classmethod
+    def of(cls, job: Job, slice_start: float, reserve_s: float) -> Self:
+        """`reserve_s` is kept back for the final races."""
+        deadline = math.inf
+        if job.seconds is not None:
+            deadline = slice_start + job.seconds - job.seconds_used
+            deadline -= min(reserve_s, job.seconds / 5)
+        left = None if job.trials is None else max(0, job.trials - job.trials_done)
+        closing = job.budget_used >= CLOSING_SHARE
+        return cls(left, deadline, job.trials_done, closing, job.trials is None, job.seed)
+
+
 class Tuning:
-    """Holds only what is costly to make again. The job's state is in the store."""
+    """Holds only what is costly to make again. The search's state is in the store."""
 
     def __init__(
         self,
-        job: Job,
-        workload: Workload,
-        function: Function,
+        task: TaskKey,
+        spec: TaskSpec,
+        operator: Operator | None,
         target: ResolvedTarget,
-        store: Store,
-        workshop: Workshop,
-        settings: Settings,
-        guided: bool,
+        context: Context,
     ) -> None:
-        self._job_id = job.id
+        self.task, self._spec, self._function = task, spec, spec.function
         self._target = target
-        self._operator = workload if isinstance(workload, Operator) else None
-        self._measurer = workshop.measurer_for(target)
-        self._trials = store.trials
-        self._workshop = workshop
-        self._run_timeout = settings.run_timeout
-        self.task, self._spec = stored_task(store.trials, workload, function, target)
-        self._function = self._spec.function
-        self._compiler = workshop.compiler(self._spec)
-        offers = self._compiler.offers(store.trials.precedents(self.task, PRECEDENTS))
+        self._operator = operator
+        self._workshop = context.workshop
+        self._measurer = context.workshop.measurer_for(target)
+        self._trials = context.store.trials
+        self._run_timeout = context.settings.run_timeout
+        self._compiler = context.workshop.compiler(spec)
+        offers = self._compiler.offers(self._trials.precedents(task, PRECEDENTS))
         self.rules = [RuleReport(rule=offer.rule, declined=offer.declined) for offer in offers]
         self._search = Search(self._compiler, offers)
-        self._learner = Learner(store.trials, target.kind, self.task, guided)
-        self._seconds_per_trial: float | None = None
+        self._learner = Learner(self._trials, target.kind, task, context.guided)
+        self._seeds = Seeds(self._trials, self._compiler, task, target.kind)
+        self.seconds_per_trial: float | None = None
 
     def close(self) -> None:
         if "_cases" in vars(self):
             self._cases.unlink(missing_ok=True)
 
-    def advance(self, job: Job, slice_start: float) -> Progress:
-        try:
-            return self._advance(job, slice_start)
-        finally:
-            if self._measurer:
-                self._measurer.release()
-
-    def _advance(self, job: Job, slice_start: float) -> Progress:
+    def search(self, allowance: Allowance) -> Progress:
+        """One round. It has no trials once the allowance is spent or the search has run dry."""
         progress = Progress()
         record = self._trials.record(self.task)
-        if job.trials == 0:
-            if record is None:
-                self._predict(progress)
-            progress.finished = True
-            return progress
-        history = self._trials.history(self.task)
-        deadline = math.inf
-        if job.seconds is not None:
-            reserve = min(FINISH_SECONDS, job.seconds / 5)
-            deadline = slice_start + job.seconds - job.seconds_used - reserve
-        count = self._round_size(job, deadline)
-        hopeless = record is None and job.trials_done >= HOPELESS_TRIALS
-        if count and not hopeless:
-            self._round(job, history, record, count, deadline, progress)
-        if not progress.trials:
-            self._finish(history, record, progress)
+        count = self._round_size(allowance)
+        if count and (record or allowance.trials_done < HOPELESS_TRIALS):
+            self._round(allowance, record, count, progress)
         return progress
+
+    def time_untuned(self) -> float | None:
+        """The last resort, beside the record."""
+        record = self._trials.record(self.task)
+        best = self._referee.stored_entrants([record.trial_id] if record else [], Progress())
+        binaries = [binary for _, binary in self._build(list(self._last_resorts())[:1]) if binary]
+        return self._referee.time_briefly(binaries[0], best[0]) if best and binaries else None
 
     @cached_property
     def _cases(self) -> Path:
-        return self._workshop.make_cases(self._job_id, self._function, self._operator)
+        return self._workshop.make_cases(uuid.uuid4().hex, self._function, self._operator)
 
     @cached_property
     def _referee(self) -> Referee:
@@ -114,48 +130,47 @@ class Tuning:
         limit = max(self._run_timeout, slowest)
         return Referee(self._measurer, self._compiler, self._trials, self._cases, limit)
 
-    def _round_size(self, job: Job, deadline: float) -> int:
+    def _round_size(self, allowance: Allowance) -> int:
         """As many as fit a slice and the budgets. The first round is short, and always runs."""
         builders = self._workshop.pool.size
-        remaining = deadline - time.monotonic()
-        if job.trials_done and remaining < (self._seconds_per_trial or 0):
+        remaining = allowance.deadline - time.monotonic()
+        if allowance.trials_done and remaining < (self.seconds_per_trial or 0):
             return 0
         count = builders
-        if self._seconds_per_trial:
-            affordable = int(min(SLICE_SECONDS, remaining) / self._seconds_per_trial)
+        if self.seconds_per_trial:
+            affordable = int(min(SLICE_SECONDS, remaining) / self.seconds_per_trial)
             count = min(max(ROUND_SIZE, 2 * builders), max(1, affordable))
-        return count if job.trials is None else min(count, max(0, job.trials - job.trials_done))
+        return count if allowance.trials is None else min(count, allowance.trials)
 
     def _round(
-        self,
-        job: Job,
-        history: dict[int, Observation],
-        record: StoredRecord | None,
-        count: int,
-        deadline: float,
-        progress: Progress,
+        self, allowance: Allowance, record: StoredRecord | None, count: int, progress: Progress
     ) -> None:
-        referee = self._referee
+        referee, history = self._referee, self._trials.history(self.task)
         start = time.monotonic()
-        picks = self._search.next_round(
+        borrowed = self._trials.precedents(self.task, PRECEDENTS, furthest=0)
+        picks = list(itertools.islice(self._seeds.untried(history.values()), count))
+        picks = picks or self._search.next_round(
             list(history.values()),
-            Round(count, job.trials_done, job.budget_used >= CLOSING_SHARE, job.trials is None),
+            Round(
+                count, allowance.trials_done, allowance.closing, allowance.may_converge, borrowed
+            ),
             lambda: self._learner.scorer(len(history)),
-            Random(f"{job.seed} {len(history)}"),
+            Random(f"{allowance.seed} {len(history)}"),
         )
         holder = referee.stored_entrants([record.trial_id] if record else [], progress)
         to_beat = history[record.trial_id].latency_s if record and holder else None
         pacer = Pacer(holder[0].binary, to_beat) if to_beat else None
         challengers: list[Entrant] = []
-        for latency, entrant in self._try(picks, pacer, deadline, progress):
+        for latency, entrant in self._try(picks, pacer, allowance.deadline, progress):
             if len(challengers) == CHALLENGERS or latency > (to_beat or math.inf):
                 break
             if referee.passes(entrant, progress):
                 challengers.append(entrant)
         if challengers:
             referee.crown([*holder, *challengers], record, RACE_SECONDS, progress, to_beat)
+        self._seeds.settle(progress)
         if progress.trials:
-            self._seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
+            self.seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
 
     def _try(
         self, picks: Sequence[Pick], pacer: Pacer | None, deadline: float, progress: Progress
@@ -186,11 +201,10 @@ class Tuning:
             else:
                 yield NewTrial(pick.candidate, TrialStatus.OK, score=pick.score), built
 
-    def _finish(
-        self, history: dict[int, Observation], record: StoredRecord | None, progress: Progress
-    ) -> None:
+    def finish(self) -> Progress:
         """Race the fastest trials once more, with the last resort if none of them will do."""
-        referee = self._referee
+        referee, progress = self._referee, Progress()
+        history, record = self._trials.history(self.task), self._trials.record(self.task)
         times = {i: seen.latency_s for i, seen in history.items() if seen.latency_s}
         leaders = [record.trial_id] if record else []
         leaders += [i for i in sorted(times, key=times.__getitem__) if i not in leaders]
@@ -212,7 +226,7 @@ class Tuning:
         if not progress.champion and not has_record:
             progress.error = self._no_result(progress)
         self._learner.retrain(len(history))
-        progress.finished = True
+        return progress
 
     def _speed_vs_numpy(self, winner: Entrant, before_s: float) -> float | None:
         """NumPy is timed between two timings of the winner, since the machine's speed drifts."""
@@ -222,22 +236,27 @@ class Tuning:
         after_s = numpy_s and self._referee.time(winner)
         return numpy_s / ((before_s + after_s) / 2) if numpy_s and after_s else None
 
-    def _predict(self, progress: Progress) -> None:
+    def predict(self) -> Progress:
         """Time nothing: take the best predicted guess that builds and, if it can run, passes."""
-        if stored := self._trials.record(self.task, timed=False):
+        progress = Progress(untimed=True)
+        stored = self._trials.record(self.task, timed=False)
+        if stored and (stored.verified or not self._seeds.holds(stored.trial_id)):
             progress.champion = Champion(stored.trial_id, None, Timing.NONE)
-            return
+            return progress
         guesses = self._search.best_guesses_first(self._learner.scorer(0))
         with ThreadPoolExecutor(1) as background:
             # The reference is computed during the first build, which takes only one core.
             obstacle = background.submit(self._prepare_check)
-            for pick in itertools.chain(guesses, self._last_resorts()):
+            for pick in itertools.chain(self._seeds.untried([]), guesses, self._last_resorts()):
                 [(trial, binary)] = self._build([pick])
                 progress.trials.append(trial)
                 if binary is not None and self._passes(trial, binary, obstacle.result(), progress):
                     progress.champion = Champion(trial, None, Timing.NONE)
-                    return
-        progress.error = self._no_result(progress)
+                    break
+            else:
+                progress.error = self._no_result(progress)
+        self._seeds.settle(progress)
+        return progress
 
     def _prepare_check(self) -> str | None:
         """Make the cases, or say why no kernel can be checked."""

@@ -18,21 +18,18 @@ from tunery.jobs import Job
 from tunery.settings import Settings
 from tunery.workers.cpu_lock import cpu_lock
 from tunery.workers.measurers.client import MeasurerLostError
+from tunery.workers.model_job import ModelJob
 from tunery.workers.processes import AbortedError, WarmParentLostError
-from tunery.workers.tasks import check_buildable
-from tunery.workers.tuning import Tuning
+from tunery.workers.tasks import NoMeasurerError
+from tunery.workers.tuning import Context
+from tunery.workers.workload_job import WorkloadJob
 from tunery.workers.workshop import Workshop
-from tunery.workloads.catalog import parse_workload
 
 logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.5
 HEARTBEAT_SECONDS = 0.5
 LOOK_SECONDS = 2.0
-
-
-class NoMeasurerError(Exception):
-    """The message says what the job waits for."""
 
 
 class Worker:
@@ -43,7 +40,7 @@ class Worker:
     ) -> None:
         """Unless `guided`, the search has no cost model, as when gathering trials for one."""
         Ranker.pretrained("cpu")  # XGBoost loads here while TVM does on another core
-        self._guided = guided
+        self._context = Context(store, workshop, settings, guided)
         self.token = uuid.uuid4().hex
         self._store = store
         self._settings = settings
@@ -51,7 +48,7 @@ class Worker:
         self._abort = workshop.abort
         self._wake = threading.Event()
         self._workshop = workshop
-        self._tunings: dict[str, Tuning] = {}
+        self._tunings: dict[str, WorkloadJob | ModelJob] = {}
         self._next_look = math.inf  # for new measurers, once a job has been parked
 
     def wake(self) -> None:
@@ -178,34 +175,21 @@ class Worker:
             if job.waiting_for:
                 leases.set_waiting(lease, None)
             tuning = self._tuning(job)
-            leases.begin(lease, tuning.task, tuning.rules)
-            progress = tuning.advance(job, start)
+            try:
+                progress = tuning.advance(lease, job, start)
+            finally:
+                if measurer := self._workshop.measurer_for(tuning.target):
+                    measurer.release()
             progress.seconds = time.monotonic() - start
             leases.commit(lease, progress)
 
-    def _tuning(self, job: Job) -> Tuning:
+    def _tuning(self, job: Job) -> WorkloadJob | ModelJob:
         if job.id not in self._tunings:
-            workload = parse_workload(self._store.leases.workload_request(job.id))
-            target = self._workshop.resolve(job.target)
-            function = self._workshop.load(workload, target.on_gpu)
-            if target.device is None and job.trials != 0:
-                lacks = (
-                    f" (to emulate one: {target.emulator_lacks})" if target.emulator_lacks else ""
-                )
-                raise NoMeasurerError(f"a measurer for {target.description}{lacks}")
-            check_buildable(function, target)
+            kind = WorkloadJob if job.functions is None else ModelJob
+            tuning = kind(job, self._workshop.resolve(job.target), self._context)
             if len(self._tunings) >= JOBS_TAKING_TURNS:
                 self._tunings.pop(next(iter(self._tunings))).close()
-            self._tunings[job.id] = Tuning(
-                job,
-                workload,
-                function,
-                target,
-                self._store,
-                self._workshop,
-                self._settings,
-                self._guided,
-            )
+            self._tunings[job.id] = tuning
         return self._tunings[job.id]
 
     def _forget_finished(self) -> None:

@@ -1,8 +1,10 @@
 """All of a worker's processes, and the calls that each need a fresh one."""
 
+import re
 import threading
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tunery.errors import InvalidError, TuneryError
 from tunery.hexagon import toolkit as hexagon
@@ -34,9 +36,9 @@ EMULATOR_TIMEOUT = 120
 class Workshop:
     """TVM starts loading as soon as this is made. Setting `abort` makes its calls raise."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, abort: threading.Event | None = None) -> None:
         self._settings = settings
-        self.abort = threading.Event()
+        self.abort = abort or threading.Event()
         self._start()
 
     def _start(self) -> None:
@@ -71,6 +73,12 @@ class Workshop:
         except ChildError as error:
             raise InvalidError(f"TVM cannot load the function: {error}", "workload") from None
         return function
+
+    def call_once(
+        self, function: str, *arguments: object, timeout: float, memory: int | None
+    ) -> Any:
+        """Run `module:function` in a disposable process, under limits."""
+        return call_once(self._parent, function, *arguments, timeout=timeout, memory_limit=memory)
 
     def resolve(self, target: TargetSpec) -> ResolvedTarget:
         attached = [] if target == HOST_CPU else self.attached.devices()
@@ -124,7 +132,8 @@ class Workshop:
                     return path
                 problem = "its results are not finite on any of the random inputs tried"
             except ChildCrashedError as error:
-                problem = f"running it on random inputs failed: {error}"
+                overrun = re.search(r"an access is out of bounds.*(?=\))", str(error))
+                problem = f"running it on random inputs failed: {overrun[0] if overrun else error}"
             except ChildTimeoutError as error:
                 problem = f"running it unscheduled {error} (TUNERY_REFERENCE_TIMEOUT)"
                 break

@@ -4,6 +4,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
+from tunery.models.model import Model
 from tunery.workloads.conv2d_transpose import Conv2dTranspose
 from tunery.workloads.convolution import Conv1d, Conv2d, Conv3d
 from tunery.workloads.elementwise import Elementwise
@@ -51,6 +52,12 @@ def _fold_operator_name(data: Any) -> Any:
 
 Workload = Annotated[
     CatalogOperator | TirFunction, Field(discriminator="op"), BeforeValidator(_fold_operator_name)
+]
+
+Submission = Annotated[
+    CatalogOperator | TirFunction | Model,
+    Field(discriminator="op"),
+    BeforeValidator(_fold_operator_name),
 ]
 
 _WORKLOAD: TypeAdapter[Workload] = TypeAdapter(Workload)

@@ -18,16 +18,6 @@ from tunery.workloads.tensors import DTYPES, check_size
 
 FIELD = "workload.module"
 
-# The operations that compute a value from their arguments and do nothing else.
-ALLOWED_CALLS = frozenset(
-    """
-    acos acosh asin asinh atan atan2 atanh ceil clz copysign cos cosh erf exp exp10 exp2 fabs floor
-    fma fmod hypot if_then_else isnan ldexp likely log log10 log1p log2 nearbyint nextafter popcount
-    pow q_multiply_shift q_multiply_shift_per_axis reinterpret round rsqrt sigmoid sin sinh sqrt tan
-    tanh trunc
-    """.split()  # noqa: SIM905
-)
-
 
 def load(workload: Workload, max_tensor_bytes: int, on_gpu: bool = False) -> Function:
     if isinstance(workload, Operator):
@@ -75,16 +65,11 @@ def _check_contents(module: Any) -> None:
             )
     for buffer in [*function.params, *_temporaries(function)]:
         _check_buffer(buffer)
-    for call in nodes_of(function.body, tvm.ir.Call):
-        name = str(getattr(call.op, "name", call.op))
-        if name.removeprefix("tirx.").removeprefix("prim.") not in ALLOWED_CALLS:
-            raise InvalidError(f"calls {brief(name)}; only arithmetic is allowed", FIELD)
-    keys = [statement.attr_key for statement in nodes_of(function.body, tirx.AttrStmt)]
-    for node in nodes_of(function.body, (tirx.For, s_tir.SBlock)):
-        keys += list(node.annotations)
-    for key in keys:
-        if key.startswith("pragma_import"):
-            raise InvalidError(f"imports code with {brief(key)}, which is not allowed", FIELD)
+    for buffer in _temporaries(function):
+        if buffer.strides or not _is_zero(buffer.elem_offset):
+            raise InvalidError(
+                f"temporary {brief(buffer.name)} may have no strides or offset", FIELD
+            )
     if overrun := next(overruns(function), None):
         raise InvalidError(f"an access is out of bounds: {overrun}", FIELD)
     for store in nodes_of(function.body, tirx.BufferStore):
@@ -111,6 +96,17 @@ def _check_buffer(buffer: Any) -> None:
         raise InvalidError(
             f"tensor {name} has dtype {buffer.dtype}; choose from {', '.join(DTYPES)}", FIELD
         )
+    if buffer.layout is not None and not _has_plain_layout(buffer):
+        raise InvalidError(f"tensor {name} has a layout other than row-major", FIELD)
+
+
+def _has_plain_layout(buffer: Any) -> bool:
+    plain = tirx.decl_buffer(buffer.shape, buffer.dtype).layout
+    return buffer.layout.is_trivial() or bool(tvm_ffi.structural_equal(buffer.layout, plain))
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, tirx.IntImm) and int(value) == 0
 
 
 def _temporaries(function: Any) -> list[Any]:

@@ -59,7 +59,11 @@ def epsilon(dtype: str) -> float:
 
 
 def distance(first: Sequence[TensorSpec], second: Sequence[TensorSpec]) -> float:
-    """By how many doublings two signatures' extents differ on average; infinite if unalike."""
+    """By how many doublings two signatures' extents differ on average; infinite if unalike.
+
+    Inputs after the second are left out: they are an epilogue's, which hardly changes a schedule.
+    """
+    first, second = ([*each[:-1][:2], each[-1]] for each in (first, second))
     kinds = [[(len(tensor.shape), tensor.dtype) for tensor in each] for each in (first, second)]
     if kinds[0] != kinds[1]:
         return math.inf

@@ -76,6 +76,14 @@ class Generic(Rule):
                 raise ValueError(f"TVM's {type(postprocessor).__name__} rejects the sample")
         return schedule
 
+    def points_with(self, decisions: list[Any]) -> list[Knobs]:
+        """The decisions in each sketch that takes so many."""
+        return [
+            {"sketch": place, "decisions": decisions}
+            for place, sketch in enumerate(self._sketches)
+            if len(_sampling(sketch.insts)) == len(decisions)
+        ]
+
     def is_valid(self, knobs: Knobs) -> bool:
         try:
             self.apply(knobs)
@@ -90,11 +98,14 @@ class Generic(Rule):
 
     def _replay(self, knobs: Knobs) -> Schedule:
         instructions = self._sketches[knobs["sketch"]].insts
-        sampling = [step for step in instructions if step.kind.name.startswith("Sample")]
-        decisions = dict(zip(sampling, knobs["decisions"], strict=True))
+        decisions = dict(zip(_sampling(instructions), knobs["decisions"], strict=True))
         schedule = self.task.new_schedule()
         Trace(instructions, decisions).apply_to_schedule(schedule, remove_postproc=True)
         return schedule
+
+
+def _sampling(instructions: Any) -> list[Any]:
+    return [step for step in instructions if step.kind.name.startswith("Sample")]
 
 
 def _decisions_of(trace: Any) -> list[int | list[int]]:

@@ -1,0 +1,89 @@
+"""The Python client, against a running server."""
+
+import numpy as np
+import onnx
+import pytest
+import scipy.special
+import tvm
+from tvm.s_tir import meta_schedule as ms
+
+import tunery
+from tests import functions
+from tests.models import small
+from tests.support import SMALL_MATMUL, random_arrays
+
+
+@pytest.fixture
+def client(server):
+    with tunery.Client(server.url) as client:
+        yield client
+
+
+def run(executable, *arrays):
+    return tvm.relax.VirtualMachine(executable, tvm.cpu())["main"](*map(tvm.runtime.tensor, arrays))
+
+
+def test_an_operator_is_followed_listed_and_downloaded(client, tmp_path):
+    job = client.submit(SMALL_MATMUL, trials=4)
+    updates = list(client.follow(job))
+    assert (updates[-1].state, updates[-1].trials_done) == ("succeeded", 4)
+    assert client.jobs(state="succeeded", limit=1) == [client.job(job.id)] == updates[-1:]
+    client.download(job, tmp_path, top=3)
+    client.download(job, tmp_path)
+    assert len(ms.database.JSONDatabase(work_dir=str(tmp_path))) == 1
+
+
+def test_a_function_comes_back_as_a_database(client):
+    job = client.submit(functions.scaled_dense, trials=2)
+    database = client.database(job)
+    target = tvm.target.Target(client.job(job).device.target)
+    schedule = ms.tir_integration.compile_tir(database, functions.scaled_dense, target)
+    x, weights, offset, y = map(
+        tvm.runtime.tensor, random_arrays((53, 70), (41, 70), (41,), (53, 41))
+    )
+    tvm.compile(schedule.mod, target)(x, weights, offset, y)
+    expected = np.maximum(x.numpy() @ weights.numpy().T / 2 + offset.numpy(), 0)
+    np.testing.assert_allclose(y.numpy(), expected, atol=1e-5)
+
+
+def test_a_relax_module_is_compiled_in_one_call(client):
+    executable, coverage = client.compile(
+        small.relax_model(), client.submit(small.relax_model(), trials=4)
+    )
+    assert str(coverage) == "the log covers 2 of 2 functions"
+    x, w = random_arrays(*[(small.WIDTH, small.WIDTH)] * 2)
+    expected = scipy.special.softmax(np.maximum(np.maximum(x @ w, 0) @ w, 0), axis=1)
+    np.testing.assert_allclose(run(executable, x, w).numpy(), expected, atol=1e-5)
+
+
+def test_an_onnx_file_with_weights_beside_it(client, tmp_path):
+    path = tmp_path / "small.onnx"
+    onnx.save(small.onnx_model(), path, save_as_external_data=True, size_threshold=100)
+    job = client.submit(path, dims={"batch": small.BATCH}, trials=0)
+    assert not client.coverage(path, job).missing
+
+
+def test_a_torch_export_model(client):
+    torch = pytest.importorskip("torch")
+    from tvm.relax.frontend.torch import from_exported_program
+
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
+    network, image = torch.nn.Sequential(*layers).eval(), torch.randn(1, 3, 9, 9)
+    module = from_exported_program(torch.export.export(network, (image,)))
+    executable, coverage = client.compile(module, client.submit(module, trials=3))
+    assert coverage.covered and not coverage.missing
+    [out] = run(executable, image.numpy())
+    np.testing.assert_allclose(out.numpy(), network(image).detach().numpy(), atol=1e-5)
+
+
+def test_errors_name_their_cause(client):
+    with pytest.raises(tunery.TuneryError, match=r"workload\.m: "):
+        client.submit(SMALL_MATMUL | {"m": 0})
+    with pytest.raises(tunery.TuneryError, match="a PrimFunc, an IRModule or a path, not int"):
+        client.submit(7)
+    with pytest.raises(tunery.TuneryError, match=r"there is no job '\.\.'"):
+        client.job("..")
+    with pytest.raises(tunery.TuneryError, match=r"failed: .*out of bounds"):
+        client.wait(client.submit(functions.write_out_of_bounds))
+    assert client.cancel(client.submit(SMALL_MATMUL, target="cuda:sm_90")).state == "cancelled"

@@ -1,0 +1,51 @@
+"""The commands that show a job, and that import a work folder."""
+
+from pathlib import Path
+
+import typer
+
+from tunery.cli.desks import Desk, LocalDesk
+from tunery.cli.progress import showing_progress
+from tunery.cli.report import plain_console, print_json, print_report
+from tunery.cli.tune import EXIT_INTERRUPTED, raise_for_failures
+from tunery.errors import TuneryError
+from tunery.jobs import Job, JobState
+from tunery.targets import TargetSpec
+
+
+def show(job: Job, as_json: bool) -> None:
+    if as_json:
+        return print_json(job)
+    console = plain_console(stderr=False)
+    because = job.error or (job.waiting_for and f"waiting for {job.waiting_for}")
+    console.print(f"Job {job.id}: {job.state}" + (f" ({because})" if because else ""))
+    return print_report(console, job, out=None, top=None)
+
+
+def follow(desk: Desk, job_id: str, as_json: bool) -> int:
+    job, status = desk.job(job_id), plain_console(stderr=True)
+    if job.state == JobState.QUEUED and isinstance(desk, LocalDesk):
+        status.print("The job is queued. If no server is running, start tunery serve.")
+    try:
+        with showing_progress(status, job) as update:
+            for job in desk.follow(job_id):
+                update(job)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    show(job, as_json)
+    raise_for_failures([job])
+    return 0
+
+
+def import_folder(desk: Desk, folder: Path, target: TargetSpec | None, as_json: bool) -> None:
+    """It fails only if nothing could be used: most work folders have some failed entries."""
+    report = desk.import_folder(folder, target)
+    for problem in report.problems:
+        typer.echo(f"left out: {problem}", err=True)
+    if as_json:
+        print_json(report)
+    for each in () if as_json else report.workloads:
+        typer.echo(f"{each.title}: {each.added} new records, {each.known} known")
+    if not any(each.added or each.known for each in report.workloads):
+        raise TuneryError("it holds no record that can be used", str(folder))
+    typer.echo("New records are unverified. A job for their function tries them first.", err=True)

@@ -1,0 +1,130 @@
+"""A model's functions: where each stands, and what they add up to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session, sessionmaker
+
+from tunery.db.models import FunctionRow, JobRow
+from tunery.db.trials import TaskKey, record_row
+from tunery.jobs import Best, FunctionReport, FunctionState, Timing
+
+
+@dataclass
+class FunctionChange:
+    """What a slice did to one function. None leaves a column as it is."""
+
+    state: FunctionState | None = None
+    error: str | None = None
+    workload_id: int | None = None
+    untuned_s: float | None = None
+
+    def apply(self, row: FunctionRow) -> None:
+        for column, value in vars(self).items():
+            if value is not None:
+                setattr(row, column, value)
+        if self.workload_id or self.error:
+            row.module = None
+
+
+class Functions:
+    def __init__(self, sessions: sessionmaker[Session]) -> None:
+        self._sessions = sessions
+
+    def of(self, job_id: str) -> Sequence[FunctionRow]:
+        query = select(FunctionRow).filter_by(job_id=job_id).order_by(FunctionRow.position)
+        with self._sessions() as session:
+            return session.scalars(query).all()
+
+    def module(self, job_id: str, position: int) -> str:
+        with self._sessions() as session:
+            return str(session.get_one(FunctionRow, (job_id, position)).module)
+
+
+def new_rows(functions: Sequence[dict[str, Any]]) -> list[FunctionRow]:
+    return [
+        FunctionRow(position=position, state=FunctionState.WAITING, **function)
+        for position, function in enumerate(functions)
+    ]
+
+
+def adopt_records(session: Session, job: JobRow) -> None:
+    """Give each function what earlier jobs have found for it on the job's setup."""
+    assert job.setup_id
+    for row in job.functions:
+        if row.workload_id is None or row.state == FunctionState.FAILED:
+            continue
+        record = record_row(session, TaskKey(row.workload_id, job.setup_id))
+        row.best_trial_id = record.trial_id if record else None
+        row.best_latency_s = record.latency_s if record else None
+        searches_on = job.workload_request["retune"] and job.trials != 0
+        row.state = FunctionState.REUSED if record and not searches_on else FunctionState.WAITING
+        row.untuned_s = session.scalar(
+            select(FunctionRow.untuned_s)
+            .join(JobRow)
+            .where(FunctionRow.workload_id == row.workload_id, FunctionRow.untuned_s.is_not(None))
+            .where(JobRow.setup_id == job.setup_id, JobRow.id != job.id)
+            .limit(1)
+        )
+
+
+def cost_of(row: FunctionRow) -> float:
+    """Over all its calls, in seconds or packets; 0 if it has not been timed."""
+    return row.calls * (row.best_latency_s or 0)
+
+
+def reports(rows: Sequence[FunctionRow]) -> list[FunctionReport]:
+    whole = sum(map(cost_of, rows))
+    return [_report(row, whole) for row in sorted(rows, key=cost_of, reverse=True)]
+
+
+def _report(row: FunctionRow, whole: float) -> FunctionReport:
+    trial = row.best_trial
+    timing = Timing(trial.timing) if trial else Timing.NONE
+    latency_s, packets = timing.seconds_and_packets(row.best_latency_s)
+    untuned_s, untuned_packets = timing.seconds_and_packets(row.untuned_s if cost_of(row) else None)
+    return FunctionReport(
+        name=row.name,
+        calls=row.calls,
+        state=FunctionState(row.state),
+        error=row.error,
+        share=cost_of(row) / whole if cost_of(row) else None,
+        untuned_s=untuned_s,
+        latency_s=latency_s,
+        untuned_packets=untuned_packets,
+        packets=packets,
+        gflops=row.workload.flops / latency_s / 1e9 if row.workload and latency_s else None,
+        timing=timing,
+        verified=bool(trial and trial.verified),
+        rule=trial.rule if trial else None,
+        trials_done=row.trials_done,
+        seconds_used=row.seconds_used,
+    )
+
+
+def total(rows: Sequence[FunctionRow], prepack: bool) -> Best | None:
+    """The sum over the functions that have not failed, once each of them has a result."""
+    rows = [row for row in rows if row.state != FunctionState.FAILED]
+    trials = [row.best_trial for row in rows if row.best_trial]
+    if not rows or len(trials) < len(rows):
+        return None
+    heaviest = max(rows, key=cost_of).best_trial
+    assert heaviest is not None
+    timed = all(map(cost_of, rows))
+    timing = Timing(heaviest.timing) if timed else Timing.NONE
+    latency_s, packets = timing.seconds_and_packets(sum(map(cost_of, rows)) if timed else None)
+    flops = sum(row.calls * row.workload.flops for row in rows if row.workload)
+    return Best(
+        latency_s=latency_s,
+        gflops=flops / latency_s / 1e9 if latency_s else None,
+        packets=packets,
+        timing=timing,
+        verified=all(trial.verified for trial in trials),
+        unverified_because=next((trial.cause for trial in trials if not trial.verified), None),
+        packs_ahead=prepack,
+        rule=heaviest.rule,
+        knobs=heaviest.knobs,
+        trial_id=heaviest.id,
+    )

@@ -1,0 +1,1 @@
+"""A kernel as files: its TIR, its schedule, its source, its library, and a way to call it."""

@@ -1,0 +1,62 @@
+"""Building a record into the files that users download. Runs in a disposable process."""
+
+import json
+import platform
+from importlib import resources
+from typing import Any
+
+from tunery import prepack
+from tunery.cuda import toolkit as cuda
+from tunery.gpu.lowering import lower
+from tunery.logs import INTRINSICS_MODULE
+from tunery.search.candidates import packs_ahead, uses_intrinsics
+from tunery.search.hardware import Gpu
+from tunery.tvm_compat import build_library, importable_script, runnable_steps
+from tunery.workers.building import applied, linked, object_code
+from tunery.workers.compiling import task_of
+from tunery.workers.messages import TaskSpec
+from tunery.workloads.inspection import spec_of
+
+
+def kernel_files(spec: TaskSpec, trace: str, threads: int) -> dict[str, bytes]:
+    schedule, target, machine = applied(spec, trace), task_of(spec).target, spec.machine
+    module, positions = prepack.split(schedule.mod) if packs_ahead(trace) else (schedule.mod, [])
+    texts = {
+        "scheduled.py": importable_script(schedule.mod),
+        "schedule.py": _as_python(schedule, uses_intrinsics(trace)),
+    }
+    if isinstance(machine, Gpu):
+        library, program = lower(module, target, machine)
+        texts["kernel.cu" if machine.kind == "cuda" else "kernel.ll"] = program.source
+    else:
+        library = build_library(module, target)
+        texts["kernel.s"] = library.inspect_source("asm")
+    if not isinstance(machine, Gpu) and not _links_here(target):
+        return _encoded(texts) | {"kernel.o": object_code(library)}
+    described = {
+        "device": machine.kind,
+        "threads": threads,
+        "environment": cuda.BUILD_ENVIRONMENT if machine.kind == "cuda" else {},
+        "arguments": [vars(argument) for argument in spec.function.arguments],
+        "packed": [{"position": p, **vars(spec_of(module["main"].params[p]))} for p in positions],
+    }
+    texts["kernel.json"] = json.dumps(described, indent=2) + "\n"
+    texts["example.py"] = (resources.files(__package__) / "example.py").read_text("utf-8")
+    return _encoded(texts) | {"kernel.so": linked(library)}
+
+
+def _as_python(schedule: Any, needs_intrinsics: bool) -> str:
+    imports = [f"import {INTRINSICS_MODULE}"] if needs_intrinsics else []
+    imports += ["from tvm import s_tir", "from tvm.script import tirx as T"]
+    steps = [f"    {step}" for step in runnable_steps(schedule.trace)]
+    return "\n".join(
+        [*imports, "", "", "def apply_trace(sch: s_tir.Schedule) -> None:", *steps, ""]
+    )
+
+
+def _links_here(target: Any) -> bool:
+    return str(target.attrs.get("mtriple", platform.machine())).startswith(platform.machine())
+
+
+def _encoded(texts: dict[str, str]) -> dict[str, bytes]:
+    return {name: text.encode() for name, text in texts.items()}

@@ -1,0 +1,222 @@
+"""The slices of a model's job. Each works on one function, and they share the budget.
+
+First every function is loaded, and then each gets a result, the heaviest first. What is left of the
+budget goes where `search.budget` expects most, and the functions that matter end with a final race.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tunery.db.functions import FunctionChange, cost_of
+from tunery.db.leases import Lease, Progress
+from tunery.db.models import FunctionRow
+from tunery.db.trials import TaskKey
+from tunery.errors import TuneryError
+from tunery.jobs import FunctionState, Job
+from tunery.search.budget import Prospect, most_promising
+from tunery.workers.messages import ResolvedTarget, TaskSpec
+from tunery.workers.tasks import check_buildable, check_tools, require_measurer, stored_setup
+from tunery.workers.tuning import SLICE_SECONDS, Allowance, Context, Tuning
+from tunery.workloads.tir import TirFunction
+from tunery.workloads.tir_json import checked
+
+# Each keeps its cases on disk.
+KEPT_TUNINGS = 32
+# A function with less of the model's time than this gets no final race.
+FINAL_SHARE = 0.03
+FINAL_SECONDS = 1.5
+# A function is timed as written only if this estimate of what that takes fits a tenth of the
+# time that is left.
+UNTUNED_SECONDS_PER_OPERATION = 3e-9
+USUAL_TRIAL_SECONDS = 0.5
+OPEN = FunctionState.WAITING, FunctionState.TUNING
+
+
+# What was done on a function, and where that leaves it.
+Outcome = tuple[Progress, FunctionChange]
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """The functions of a model that are one workload. The first stands for them all."""
+
+    id: int
+    rows: list[FunctionRow]
+
+    @property
+    def row(self) -> FunctionRow:
+        return self.rows[0]
+
+    @property
+    def calls(self) -> int:
+        return sum(row.calls for row in self.rows)
+
+    @property
+    def cost(self) -> float:
+        return sum(map(cost_of, self.rows))
+
+    @property
+    def flops(self) -> float:
+        assert self.row.workload is not None
+        return self.row.workload.flops
+
+
+class ModelJob:
+    def __init__(self, job: Job, target: ResolvedTarget, context: Context) -> None:
+        if job.trials != 0:
+            require_measurer(target)
+        check_tools(target)
+        self.target = target
+        self._context = context
+        self._store = context.store
+        self._setup_id: int | None = None
+        self._tunings: dict[int, Tuning] = {}
+        self._latencies: dict[int, list[float | None]] = {}
+        self._tried_untuned: set[int] = set()
+
+    def close(self) -> None:
+        for tuning in self._tunings.values():
+            tuning.close()
+
+    def advance(self, lease: Lease, job: Job, slice_start: float) -> Progress:
+        leases = self._store.leases
+        rows = self._store.functions.of(job.id)
+        if unloaded := [row for row in rows if not row.workload_id and not row.error]:
+            leases.begin_model(lease, None)
+            return self._load(unloaded, slice_start + SLICE_SECONDS)
+        if self._setup_id is None:
+            ids = [row.workload_id for row in rows if row.workload_id]
+            self._setup_id = stored_setup(self._store.trials, self.target, ids)
+        leases.begin_model(lease, self._setup_id)
+        return self._step(job, self._store.functions.of(job.id), slice_start)
+
+    def _load(self, rows: Sequence[FunctionRow], deadline: float) -> Progress:
+        progress = Progress()
+        for row in rows:
+            try:
+                module = checked(self._store.functions.module(row.job_id, row.position))
+                function = self._context.workshop.load(TirFunction(op="tir", module=module))
+                check_buildable(function, self.target)
+            except TuneryError as error:
+                change = FunctionChange(FunctionState.FAILED, error.cause)
+            else:
+                workload_id, _ = self._store.trials.intern_workload(function, function.title, None)
+                change = FunctionChange(workload_id=workload_id)
+            progress.functions[row.position] = change
+            if time.monotonic() > deadline:
+                break
+        return progress
+
+    def _step(self, job: Job, rows: Sequence[FunctionRow], slice_start: float) -> Progress:
+        functions = _merged(rows)
+        whole = sum(function.cost for function in functions)
+        searching = [function for function in functions if function.row.state in OPEN]
+        finalists = [f for f in searching if f.row.trials_done and f.cost >= FINAL_SHARE * whole]
+        allowance = Allowance.of(job, slice_start, FINAL_SECONDS * len(finalists))
+
+        if lacking := [function for function in functions if function.row.best_trial is None]:
+            function = max(lacking, key=lambda each: each.calls * each.flops)
+            return self._on(function, lambda t: _first_result(t, function, allowance, len(lacking)))
+        searching = [function for function in searching if function.cost]
+        time_left = allowance.deadline - time.monotonic()
+        for function in sorted(searching, key=lambda each: -each.cost):
+            affordable = 10 * function.flops * UNTUNED_SECONDS_PER_OPERATION < time_left
+            is_new = function.row.untuned_s is None and function.id not in self._tried_untuned
+            if is_new and affordable:
+                self._tried_untuned.add(function.id)
+                return self._on(function, _time_untuned)
+        if searching and allowance.trials != 0 and time_left > 0:
+            function = self._most_promising(searching, functions)
+            own = replace(allowance, trials_done=function.row.trials_done, may_converge=True)
+            return self._on(function, lambda tuning: _search_on(tuning, own))
+        if finalists:
+            return self._on(max(finalists, key=lambda each: each.cost), _finish)
+        done = {
+            row.position: FunctionChange(FunctionState.TUNED) for row in rows if row.state in OPEN
+        }
+        error = (
+            None if functions else f"no function could be tuned; {rows[0].name}: {rows[0].error}"
+        )
+        return Progress(functions=done, error=error, finished=True)
+
+    def _on(self, function: Distinct, work: Callable[[Tuning], Outcome]) -> Progress:
+        """Whatever goes wrong with one function fails that function alone."""
+        self._latencies.pop(function.id, None)
+        try:
+            progress, change = work(self._tuning(function.id))
+        except TuneryError as error:
+            progress, change = Progress(error=error.cause), FunctionChange()
+        if progress.error:
+            lost = function.row.best_trial_id in (None, *progress.retracted)
+            state = FunctionState.FAILED if lost else FunctionState.TUNED
+            change = FunctionChange(state, progress.error)
+        if change.state not in (None, *OPEN) and function.id in self._tunings:
+            self._tunings.pop(function.id).close()
+        changes = {row.position: change for row in function.rows}
+        return replace(progress, workload_id=function.id, functions=changes, error=None)
+
+    def _tuning(self, workload_id: int) -> Tuning:
+        tuning = self._tunings.pop(workload_id, None)
+        if tuning is None:
+            target = self.target
+            assert target.machine is not None
+            spec = TaskSpec(self._store.trials.function(workload_id), target.target, target.machine)
+            tuning = Tuning(self._task(workload_id), spec, None, target, self._context)
+        if len(self._tunings) >= KEPT_TUNINGS:
+            self._tunings.pop(next(iter(self._tunings))).close()
+        self._tunings[workload_id] = tuning
+        return tuning
+
+    def _task(self, workload_id: int) -> TaskKey:
+        assert self._setup_id is not None
+        return TaskKey(workload_id, self._setup_id)
+
+    def _most_promising(
+        self, searching: Sequence[Distinct], functions: Sequence[Distinct]
+    ) -> Distinct:
+        prospects = {}
+        for place, function in enumerate(searching):
+            if function.id not in self._latencies:
+                history = self._store.trials.history(self._task(function.id)).values()
+                self._latencies[function.id] = [seen.latency_s for seen in history]
+            tuning = self._tunings.get(function.id)
+            pace = (tuning and tuning.seconds_per_trial) or USUAL_TRIAL_SECONDS
+            prospects[place] = Prospect(
+                function.calls, function.flops, self._latencies[function.id], pace
+            )
+        top_speed = max(f.flops * f.calls / f.cost for f in functions if f.cost)
+        return searching[most_promising(prospects, top_speed)]
+
+
+def _merged(rows: Sequence[FunctionRow]) -> list[Distinct]:
+    """Those that have not failed."""
+    functions: dict[int, Distinct] = {}
+    for row in rows:
+        if row.workload_id and row.state != FunctionState.FAILED:
+            functions.setdefault(row.workload_id, Distinct(row.workload_id, [])).rows.append(row)
+    return list(functions.values())
+
+
+def _first_result(
+    tuning: Tuning, function: Distinct, allowance: Allowance, lacking: int
+) -> Outcome:
+    """With no trial left for it, a function still gets a schedule, which is not timed."""
+    done = function.row.trials_done
+    if allowance.trials == 0:
+        return tuning.predict(), FunctionChange(FunctionState.TUNED)
+    share = allowance.trials and max(1, allowance.trials // lacking)
+    return _search_on(tuning, replace(allowance, trials=share, trials_done=done))
+
+
+def _search_on(tuning: Tuning, allowance: Allowance) -> Outcome:
+    progress = tuning.search(allowance)
+    return (progress, FunctionChange(FunctionState.TUNING)) if progress.trials else _finish(tuning)
+
+
+def _finish(tuning: Tuning) -> Outcome:
+    return tuning.finish(), FunctionChange(FunctionState.TUNED)
+
+
+def _time_untuned(tuning: Tuning) -> Outcome:
+    return Progress(), FunctionChange(untuned_s=tuning.time_untuned())

@@ -1,0 +1,50 @@
+"""Imported records, which a search tries before anything of its own."""
+
+from collections.abc import Iterable, Iterator
+
+from tunery.db.leases import Progress
+from tunery.db.trials import TaskKey, Trials
+from tunery.jobs import TrialStatus
+from tunery.search.candidates import Candidate, Observation
+from tunery.search.strategy import Pick
+from tunery.workers.compiler import Compiler
+
+# Their times are from another machine, so more than the first is worth a trial.
+TRIED = 4
+
+
+class Seeds:
+    def __init__(self, trials: Trials, compiler: Compiler, task: TaskKey, kind: str) -> None:
+        self._trials = trials
+        self._compiler = compiler
+        self._imported = trials.imported(task.workload_id, kind)
+        self._unusable: set[int] = set()
+
+    def holds(self, trial_id: int) -> bool:
+        return trial_id in self._imported
+
+    def untried(self, history: Iterable[Observation]) -> Iterator[Pick]:
+        seen = {observation.fingerprint for observation in history}
+        for trial_id, seed in list(self._imported.items())[:TRIED]:
+            if seed.fingerprint in seen or trial_id in self._unusable:
+                continue
+            seen.add(seed.fingerprint)
+            candidate = self._compiler.seed(self._trials.trace(trial_id))
+            if candidate and candidate.fingerprint == seed.fingerprint:
+                yield Pick(candidate)
+            else:
+                self._unusable.add(trial_id)
+
+    def settle(self, progress: Progress) -> None:
+        """An imported trial shares the verdict on the same program."""
+        trials = {
+            trial.candidate.fingerprint: trial
+            for trial in progress.trials
+            if isinstance(trial.candidate, Candidate)
+        }
+        for trial_id, seed in self._imported.items():
+            if trial := trials.get(seed.fingerprint or ""):
+                if trial.verified:
+                    progress.confirmed.append(trial_id)
+                elif trial.status in (TrialStatus.WRONG, TrialStatus.CRASHED):
+                    progress.retracted[trial_id] = trial.status, trial.cause

@@ -1,0 +1,42 @@
+"""The slices of a job for one workload."""
+
+from tunery.db.leases import Lease, Progress
+from tunery.jobs import Job
+from tunery.workers.messages import ResolvedTarget
+from tunery.workers.tasks import check_buildable, require_measurer, stored_task
+from tunery.workers.tuning import Allowance, Context, Tuning
+from tunery.workloads.catalog import parse_workload
+from tunery.workloads.operator import Operator
+
+# Kept back from a time budget for the final race and for timing NumPy.
+FINISH_SECONDS = 2.0
+
+
+class WorkloadJob:
+    def __init__(self, job: Job, target: ResolvedTarget, context: Context) -> None:
+        self.target = target
+        self._store = context.store
+        workload = parse_workload(self._store.leases.workload_request(job.id))
+        function = context.workshop.load(workload, target.on_gpu)
+        if job.trials != 0:
+            require_measurer(target)
+        check_buildable(function, target)
+        task, spec = stored_task(self._store.trials, workload, function, target)
+        operator = workload if isinstance(workload, Operator) else None
+        self._tuning = Tuning(task, spec, operator, target, context)
+
+    def close(self) -> None:
+        self._tuning.close()
+
+    def advance(self, lease: Lease, job: Job, slice_start: float) -> Progress:
+        tuning = self._tuning
+        self._store.leases.begin(lease, tuning.task, tuning.rules)
+        if job.trials == 0:
+            progress = Progress() if self._store.trials.record(tuning.task) else tuning.predict()
+        else:
+            progress = tuning.search(Allowance.of(job, slice_start, FINISH_SECONDS))
+            if progress.trials:
+                return progress
+            progress = tuning.finish()
+        progress.finished = True
+        return progress
