@@ -16,24 +16,29 @@ SETTLE_SECONDS = 0.3
 
 def time_in_turns(case: Case, logs: Mapping[str, str | None]) -> dict[str, list[float]]:
     """Each contender's median call in each round. One without a log is the library."""
+    command = ["benchmarks.contender", case.name, str(THREADS)]
+    return race({name: command + ([log] if log else []) for name, log in logs.items()})
+
+
+def race(commands: Mapping[str, list[str]]) -> dict[str, list[float]]:
+    """Each command is a module that says "ready", and then times itself for each line it gets."""
     with contextlib.ExitStack() as stack:
         processes = {
             name: stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, "-m", "benchmarks.contender", case.name, str(THREADS)]
-                    + ([log] if log else []),
+                    [sys.executable, "-m", *command],
                     env=ENVIRONMENT,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,
                 )
             )
-            for name, log in logs.items()
+            for name, command in commands.items()
         }
         for name, process in processes.items():
             if _answer(process) != "ready":
-                raise SystemExit(f"{name} failed its check on {case.name}")
-        times: dict[str, list[float]] = {name: [] for name in logs}
+                raise SystemExit(f"{name} failed its check: {' '.join(commands[name])}")
+        times: dict[str, list[float]] = {name: [] for name in commands}
         for _ in range(ROUNDS):
             for name, process in processes.items():
                 time.sleep(SETTLE_SECONDS)

@@ -1,0 +1,87 @@
+"""Writes resnet18.onnx or minilm.onnx, from their published weights.
+
+pip install huggingface_hub safetensors
+python examples/make_models.py resnet18 minilm
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import helper, numpy_helper
+from safetensors.numpy import load_file
+
+BATCH_NORM_EPSILON = 1e-5
+
+
+class ResNet18:
+    """timm's network as an ONNX graph, with each batch norm folded as PyTorch's exporter does."""
+
+    def __init__(self, weights: dict[str, np.ndarray]) -> None:
+        self.weights = weights
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def node(self, kind: str, *inputs: str | np.ndarray, **attributes: object) -> str:
+        output = f"{kind.lower()}_{len(self.nodes)}"
+        names = []
+        for place, value in enumerate(inputs):
+            names.append(value if isinstance(value, str) else f"{output}_{place}")
+            if not isinstance(value, str):
+                self.constants.append(numpy_helper.from_array(value, names[-1]))
+        self.nodes.append(helper.make_node(kind, names, [output], **attributes))
+        return output
+
+    def conv(self, data: str, conv: str, norm: str, stride: int) -> str:
+        gain, shift, mean, variance = (
+            self.weights[f"{norm}.{part}"]
+            for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        scale = gain / np.sqrt(variance + BATCH_NORM_EPSILON)
+        kernel = self.weights[f"{conv}.weight"] * scale[:, None, None, None]
+        window = {"strides": [stride] * 2, "pads": [kernel.shape[-1] // 2] * 4}
+        return self.node("Conv", data, kernel, shift - mean * scale, **window)
+
+    def block(self, data: str, name: str) -> str:
+        shrinks = f"{name}.downsample.0.weight" in self.weights
+        x = self.node("Relu", self.conv(data, f"{name}.conv1", f"{name}.bn1", 2 if shrinks else 1))
+        x = self.conv(x, f"{name}.conv2", f"{name}.bn2", 1)
+        if shrinks:
+            data = self.conv(data, f"{name}.downsample.0", f"{name}.downsample.1", 2)
+        return self.node("Relu", self.node("Add", x, data))
+
+    def model(self) -> onnx.ModelProto:
+        x = self.node("Relu", self.conv("image", "conv1", "bn1", 2))
+        x = self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        for layer in range(1, 5):
+            x = self.block(self.block(x, f"layer{layer}.0"), f"layer{layer}.1")
+        x = self.node("Flatten", self.node("GlobalAveragePool", x))
+        x = self.node("Gemm", x, self.weights["fc.weight"], self.weights["fc.bias"], transB=1)
+        image, logits = (
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+            for name, shape in (("image", [3, 224, 224]), (x, [1000]))
+        )
+        graph = helper.make_graph(self.nodes, "resnet18", [image], [logits], self.constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def write_resnet18(path: Path) -> None:
+    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    onnx.save(ResNet18(weights).model(), path)
+
+
+def write_minilm(path: Path) -> None:
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+
+WRITERS = {"resnet18": write_resnet18, "minilm": write_minilm}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="+", choices=WRITERS)
+    for name in parser.parse_args().names:
+        WRITERS[name](Path(f"{name}.onnx"))
+        print(f"Wrote {name}.onnx")
