@@ -4,6 +4,7 @@ import os
 import hypothesis
 import pytest
 
+from tests.fleet.servers import Postgres
 from tests.standins import install
 from tests.support import Server
 from tunery.db.store import Store
@@ -45,6 +46,12 @@ def settings(tmp_path):
 def store(settings):
     with contextlib.closing(Store(settings)) as store:
         yield store
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with contextlib.closing(Postgres()) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -60,6 +60,8 @@ class Client:
         trials: int | None = None,
         seconds: float | None = None,
         seed: int = 0,
+        priority: int = 0,
+        idempotency_key: str | None = None,
         dims: Mapping[str, int] | None = None,
         prepack: bool = True,
         retune: bool = False,
@@ -74,9 +76,11 @@ class Client:
 
                 options = ModelOptions(dims or {}, prepack, retune)
                 workload = as_workload(workload, named_target(target), options)
-            budget = {"trials": trials, "seconds": seconds, "seed": seed}
+            budget = {"trials": trials, "seconds": seconds, "seed": seed, "priority": priority}
             workload = validated(JobRequest, {"workload": workload, "target": target, **budget})
-        answer = self._server.send("POST", "v1/jobs", json=workload.model_dump(mode="json"))
+        headers = {"Idempotency-Key": quote(idempotency_key)} if idempotency_key else {}
+        body = workload.model_dump(mode="json")
+        answer = self._server.send("POST", "v1/jobs", json=body, headers=headers)
         return Job.model_validate_json(answer)
 
     def job(self, job: JobOrId) -> Job:

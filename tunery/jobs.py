@@ -1,5 +1,6 @@
 """Jobs as users submit and see them. The HTTP API and `tunery tune --json` share these shapes."""
 
+import operator
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ MAX_SECONDS = 7 * 24 * 3600
 
 TrialCount = Annotated[int, Field(ge=0, le=MAX_TRIALS), Number]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), Number]
+Priority = Annotated[int, Field(ge=-100, le=100), Number]
 Seed = Annotated[int, Field(ge=0, lt=2**63), Number]
 
 
@@ -52,6 +54,8 @@ class JobRequest(Fields):
         None, description="Working time. Time spent in the queue does not count."
     )
     seed: Seed = 0
+    # Left out when it is 0, so that a request is to an earlier release what it always was.
+    priority: Priority = Field(0, description="The highest goes first.", exclude_if=operator.not_)
 
     @property
     def time_budget(self) -> float | None:
@@ -127,6 +131,7 @@ class Job(BaseModel):
     trials: int | None
     seconds: float | None
     seed: int
+    priority: int = 0
     trials_done: int = Field(description="Failed ones included.")
     trials_failed: int
     seconds_used: float

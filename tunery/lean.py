@@ -1,7 +1,21 @@
-"""Ways to make importing TVM cheaper. Call them before it is imported."""
+"""Setting a process up. Those that make importing TVM cheaper must come before that import."""
 
+import importlib.util
+import logging
 import os
 import sys
+
+from tunery.errors import TuneryError
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("tunery").setLevel(logging.INFO)
+
+
+def require_fleet() -> None:
+    if not all(map(importlib.util.find_spec, ("celery", "redis"))):
+        raise TuneryError("a fleet needs: pip install 'tunery[fleet]'")
 
 
 def hide_pytorch() -> None:

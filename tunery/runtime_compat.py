@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import signal
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -58,6 +59,12 @@ def slice_of(memory: Any, start: int, length: int) -> Any:
     return tvm.runtime.from_dlpack(capsule)
 
 
+def end_with_parent() -> None:
+    """A server or a hung kernel must not outlive a measurer that was killed."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
 def serve_rpc(listener: socket.socket, key: str, on_session_end: Callable[[int], None]) -> NoReturn:
     """Run TVM's RPC server on a socket, one forked process a session.
 
@@ -76,6 +83,7 @@ def serve_rpc(listener: socket.socket, key: str, on_session_end: Callable[[int],
         with connection:
             if (pid := os.fork()) == 0:
                 try:
+                    end_with_parent()
                     listener.close()
                     connection.setblocking(True)
                     tvm.rpc._ffi_api.ServerLoop(connection.fileno())

@@ -1,7 +1,6 @@
 """Settings, read from TUNERY_* environment variables."""
 
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +17,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from tunery.errors import InvalidError, brief
+from tunery.errors import InvalidError
+from tunery.fleet.network import host_and_port
 
 
 def usable_cores() -> int:
@@ -32,10 +32,16 @@ class Settings(BaseSettings):
 
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("tunery"))
     database_url: str | None = None
+    redis_url: SecretStr | None = None
+    tracker: Annotated[tuple[str, int] | None, NoDecode] = None
     token: SecretStr | None = None
+    read_token: SecretStr | None = None
     threads: PositiveInt = Field(default_factory=usable_cores)
     max_tensor_bytes: ByteSize = Field(ByteSize(2 << 30), gt=0)
     max_queued_jobs: PositiveInt = 1000
+    max_trials: PositiveInt | None = None
+    max_seconds: PositiveFloat | None = None
+    slice_seconds: PositiveFloat = 4
     build_timeout: PositiveFloat = 30
     run_timeout: PositiveFloat = 10
     reference_timeout: PositiveFloat = 900
@@ -49,13 +55,19 @@ class Settings(BaseSettings):
     def _addresses(cls, value: object) -> object:
         if not isinstance(value, str):
             return value
-        addresses = []
-        for word in value.replace(",", " ").split():
-            match = re.fullmatch(r"([\w.-]+):(\d{1,5})", word, re.ASCII)
-            if not match or int(match[2]) > 65535:
-                raise InvalidError(f"{brief(word)} is not of the form host:port")
-            addresses.append((match[1], int(match[2])))
-        return addresses
+        return list(map(host_and_port, value.replace(",", " ").split()))
+
+    @field_validator("tracker", mode="before")
+    @classmethod
+    def _address(cls, value: object) -> object:
+        return host_and_port(value) if isinstance(value, str) else value
+
+    @field_validator("read_token")
+    @classmethod
+    def _beside_a_token(cls, token: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if token and info.data.get("token") in (None, token):
+            raise InvalidError("it needs a different TUNERY_TOKEN beside it, for writing")
+        return token
 
     @field_validator("measurer_key")
     @classmethod
@@ -70,6 +82,10 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().absolute()
+
+    @property
+    def fleet_key(self) -> str:
+        return self.measurer_key.get_secret_value().strip() if self.measurer_key else ""
 
     @property
     def store_url(self) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import apply_with_stock_tvm, random_arrays, request, run_job
+from tests.support import apply_with_stock_tvm, random_arrays, request, run_job, tunery
 from tunery.db.store import Store
 from tunery.log_folder import write_log
 
@@ -20,9 +20,13 @@ MODEL = [("product", 3, "reused"), ("broken", 1, "failed")]
 
 @pytest.mark.parametrize("dump", DUMPS, ids=lambda path: path.stem)
 def test_a_released_store_opens_whole(settings, tmp_path, dump):
+    """On SQLite as it is, and on PostgreSQL after a copy."""
     settings.home.mkdir()
     with contextlib.closing(sqlite3.connect(settings.home / "tunery.db")) as database:
         database.executescript(dump.read_text())
+    if settings.database_url:
+        copied = tunery(settings.home, "copy-store", settings.database_url)
+        assert "1 workloads" in copied.stdout, copied.stderr
     with contextlib.closing(Store(settings)) as store:
         *models, job = store.jobs.newest(state=None, limit=9, before=None)
         for model in models:

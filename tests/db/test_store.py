@@ -1,40 +1,18 @@
-import contextlib
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from tests.db.steps import begun, winning
 from tests.support import request, wait_until
-from tunery.db.leases import Champion, Lease, LeaseLostError, Progress
+from tunery.db.leases import Lease, LeaseLostError
 from tunery.db.models import Base
 from tunery.db.store import Store
-from tunery.db.trials import NewTrial, TaskKey
 from tunery.errors import ConflictError, NotFoundError, TuneryError
-from tunery.jobs import Timing, TrialStatus
-from tunery.search.candidates import Candidate, Proposal
+from tunery.jobs import Timing
 from tunery.settings import Settings
-from tunery.workloads.function import Function
 from tunery.workloads.tensors import TensorSpec
-
-
-def begun(store, workload="1", threads=2, token="mine", arguments=()):
-    job = store.jobs.submit(request())
-    lease = Lease(job.id, token)
-    assert store.leases.take(lease)
-    function = Function(workload, "{}", "", arguments, flops=1e9)
-    workload_id, _ = store.trials.intern_workload(function, f"workload {workload}", None)
-    task = TaskKey(workload_id, store.trials.intern_setup("cpu", "{}", "Chip", threads))
-    store.leases.begin(lease, task, [])
-    return lease, task
-
-
-def winning(latency, rule="rule"):
-    candidate = Candidate(Proposal(rule, {}), str(latency), "[]", np.zeros(2))
-    trial = NewTrial(candidate, TrialStatus.OK, None, latency, latency, verified=True)
-    return Progress([trial], Champion(trial, latency))
 
 
 def target_log(store, *selectors):
@@ -54,8 +32,8 @@ def test_many_can_open_a_new_store_at_once(settings):
 
 
 def test_a_newer_store_is_refused(store, settings):
-    with contextlib.closing(sqlite3.connect(settings.home / "tunery.db")) as database, database:
-        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    with store.engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(TuneryError, match="newer Tunery"):
         Store(settings)
 
@@ -97,7 +75,7 @@ def test_a_slice_is_committed_whole_or_not_at_all(store):
     lease, task = begun(store)
     progress = winning(1.0)
     progress.champion.trial = 404
-    with pytest.raises(Exception, match="FOREIGN KEY"):
+    with pytest.raises(Exception, match=r"(?i)foreign key"):
         store.leases.commit(lease, progress)
     assert (store.jobs.get(lease.job_id).trials_done, store.trials.history(task)) == (0, {})
 

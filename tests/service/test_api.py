@@ -8,6 +8,7 @@ import sys
 import pytest
 from fastapi.testclient import TestClient
 
+from tests.db.steps import begun, winning
 from tests.support import SMALL_MATMUL
 from tunery.db.store import Store
 from tunery.jobs import MAX_REQUEST_BYTES
@@ -210,3 +211,28 @@ def test_an_upload_is_refused_before_it_is_read(client, path):
         for _ in range(MOST_WAITING):
             others.enter_context(client.app.state.service.errands.place())
         assert "under way" in problem(client.post(path), 429)[1]
+
+
+def test_a_read_only_token_cannot_write(store):
+    service = Service(store, lambda: None, lambda: True, Errands(Settings()))
+    client = TestClient(create_app(service, "writer", "reader"))
+    client.headers["Authorization"] = "Bearer reader"
+    assert client.get("/v1/jobs").status_code == client.get("/metrics").status_code == 200
+    assert problem(submit(client), 403) == ("Authorization", "this token may only read")
+    client.headers["Authorization"] = "Bearer writer"
+    assert submit(client).status_code == 202
+
+
+def test_a_repeated_submission_with_a_key_gives_the_same_job(client):
+    client.headers["Idempotency-Key"] = "build-17"
+    assert submit(client, priority=3).json() == submit(client, priority=3).json()
+    assert problem(submit(client), 409)[0] == "Idempotency-Key"
+
+
+def test_records_are_listed_in_pages(client, store):
+    for name in "123":
+        store.leases.commit(begun(store, name)[0], winning(float(name)))
+    first = client.get("/v1/records", params={"limit": 2}).json()
+    rest = client.get("/v1/records", params={"after": first["next"]}).json()
+    assert [record["latency_s"] for record in first["records"] + rest["records"]] == [1, 2, 3]
+    assert rest["next"] is None

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from tunery.cli import operating
+from tunery.cli.common import read_settings, reporting_errors
+
 if TYPE_CHECKING:
     from tunery.cli.desks import Desk
-    from tunery.settings import Settings
-
-EXIT_FAILED = 1
-EXIT_BAD_INPUT = 2
 
 Server = Annotated[
     str | None, typer.Option(metavar="URL", help="Use this server, and not the store here.")
@@ -22,6 +21,7 @@ Top = Annotated[int, typer.Option(min=1, max=100, help="Records in the log, for 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(operating.app)
 
 
 def _print_version(asked: bool) -> None:
@@ -65,6 +65,9 @@ def tune(
         typer.Option(help="Stop after this long. With no budget: 60, or 300 for a model."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the search.")] = None,
+    priority: Annotated[
+        int | None, typer.Option(help="On a server, the highest goes first.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Write the log to this folder.")] = None,
     top: Top = 1,
     dim: Annotated[
@@ -86,10 +89,11 @@ def tune(
     from tunery.cli.tune import run
     from tunery.models.options import ModelOptions, parse_dims
 
-    with _reporting_errors():
+    with reporting_errors():
         options = {"target": target, "trials": trials, "seconds": seconds, "seed": seed}
+        options["priority"] = priority
         model = ModelOptions(parse_dims(dim or [], "--dim"), prepack, retune)
-        settings, out = _settings(), out and _log_folder(out)
+        settings, out = read_settings(), out and _log_folder(out)
         requests = build_requests(workload, options, model, settings)
         raise typer.Exit(run(requests, settings, out, top, as_json, server))
 
@@ -183,32 +187,6 @@ def download(
 
 
 @app.command()
-def serve(
-    host: Annotated[str, typer.Option(help="Any but loopback needs TUNERY_TOKEN.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-) -> None:
-    """Run the HTTP API, with a search worker and a CPU measurer."""
-    from tunery.service import server
-
-    def announce(url: str) -> None:
-        typer.echo(f"Tunery is serving on {url} (API reference: {url}/docs)", err=True)
-
-    with _reporting_errors():
-        server.serve(_settings(), host, port, announce)
-
-
-@app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)
-def measurer(context: typer.Context) -> None:
-    """Check and time kernels on a GPU or a Hexagon board."""
-    from tunery.measurer import main  # it has its own parser, for machines without Typer
-
-    raise typer.Exit(main(context.args))
-
-
-@app.command()
 def pack(
     workloads: Annotated[
         list[str], typer.Argument(help="One or more, each as tune takes it.", show_default=False)
@@ -228,10 +206,10 @@ def pack(
     from tunery.cli.packs import make
     from tunery.cli.request import build_request, split_workloads
 
-    with _reporting_errors():
+    with reporting_errors():
         options = {"target": target, "trials": trials, "seed": seed}
         requests = [build_request(words, options) for words in split_workloads(workloads)]
-        make(requests, _settings(), out.expanduser(), peer_samples, python)
+        make(requests, read_settings(), out.expanduser(), peer_samples, python)
 
 
 @app.command("import")
@@ -257,17 +235,17 @@ def import_results(
             return manage.import_folder(
                 desk, path, named_target(target) if target else None, as_json
             )
-    with _reporting_errors():
+    with reporting_errors():
         if target or as_json or server:
             raise InvalidError("is not a work folder, which the options are for", results)
-        return packs.store_results(results, _settings())
+        return packs.store_results(results, read_settings())
 
 
 @contextlib.contextmanager
 def _desk(server: str | None) -> Iterator["Desk"]:
     from tunery.cli.desks import open_desk
 
-    with _reporting_errors(), open_desk(_settings(), server) as desk:
+    with reporting_errors(), open_desk(read_settings(), server) as desk:
         yield desk
 
 
@@ -276,31 +254,3 @@ def _log_folder(out: Path) -> Path:
 
     check_log_folder(folder := out.expanduser())
     return folder
-
-
-def _settings() -> "Settings":
-    from pydantic import ValidationError
-
-    from tunery.errors import InvalidError
-    from tunery.problems import problems_of
-    from tunery.settings import Settings
-
-    try:
-        return Settings()
-    except ValidationError as error:
-        problem = problems_of(error.errors())[0]
-        raise InvalidError(problem.cause, f"TUNERY_{problem.field}".upper()) from None
-
-
-@contextlib.contextmanager
-def _reporting_errors() -> Iterator[None]:
-    from tunery.errors import InvalidError, TuneryError
-
-    try:
-        yield
-    except TuneryError as error:
-        for line in str(error).splitlines():
-            typer.echo(f"error: {line}", err=True)
-        raise typer.Exit(
-            EXIT_BAD_INPUT if isinstance(error, InvalidError) else EXIT_FAILED
-        ) from None

@@ -34,13 +34,17 @@ class Functions:
         self._sessions = sessions
 
     def of(self, job_id: str) -> Sequence[FunctionRow]:
-        query = select(FunctionRow).filter_by(job_id=job_id).order_by(FunctionRow.position)
         with self._sessions() as session:
-            return session.scalars(query).all()
+            return rows_of(session, job_id)
 
     def module(self, job_id: str, position: int) -> str:
         with self._sessions() as session:
             return str(session.get_one(FunctionRow, (job_id, position)).module)
+
+
+def rows_of(session: Session, job_id: str) -> Sequence[FunctionRow]:
+    query = select(FunctionRow).filter_by(job_id=job_id).order_by(FunctionRow.position)
+    return session.scalars(query).all()
 
 
 def new_rows(functions: Sequence[dict[str, Any]]) -> list[FunctionRow]:

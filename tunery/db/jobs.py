@@ -4,29 +4,77 @@ import hashlib
 import json
 import uuid
 from datetime import timedelta
+from typing import NamedTuple
 
-from sqlalchemy import func, select, update
+from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, sessionmaker
 
 from tunery.db import functions
+from tunery.db.engine import Reader
+from tunery.db.job_views import JOBS, views
 from tunery.db.models import JobRow, TrialRow, now
-from tunery.errors import BusyError, ConflictError, NotFoundError, brief
-from tunery.jobs import Best, Device, Job, JobRequest, JobState, RuleReport, Timing, Trial
-from tunery.rewrites import is_rewrite
-from tunery.search.candidates import packs_ahead
+from tunery.errors import BusyError, ConflictError, InvalidError, NotFoundError, brief
+from tunery.jobs import Job, JobRequest, JobState, Trial
 from tunery.settings import Settings
-from tunery.targets import parse_target, target_text
+from tunery.targets import target_text
 
 UNFINISHED = JobRow.state.in_([JobState.QUEUED, JobState.RUNNING])
+_ONE_JOB = JOBS.where(JobRow.id == bindparam("id"))
+
+
+class Totals(NamedTuple):
+    jobs: dict[str, int]  # by state
+    trials: int
+    failed: int
+    wait_s: float  # the longest that a job has now gone without a turn
 
 
 class Jobs:
-    def __init__(self, sessions: sessionmaker[Session], settings: Settings) -> None:
+    def __init__(self, sessions: sessionmaker[Session], reader: Reader, settings: Settings) -> None:
+        self._reader = reader
         self._sessions = sessions
         self._settings = settings
 
-    def submit(self, request: JobRequest, lease_token: str | None = None) -> Job:
-        """Queue a job. With a token it starts out leased, and other workers leave it alone."""
+    def submit(
+        self,
+        request: JobRequest,
+        lease_token: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        """Queue a job. With a token it starts out leased, and other workers leave it alone.
+
+        A key that has been used gives the job that it was used for.
+        """
+        if earlier := self._with_key(idempotency_key, request):
+            return earlier
+        try:
+            return self._add(request, lease_token, idempotency_key)
+        except IntegrityError:
+            if earlier := self._with_key(idempotency_key, request):
+                return earlier
+            raise
+
+    def _with_key(self, key: str | None, request: JobRequest) -> Job | None:
+        if key is None:
+            return None
+        with self._sessions() as session:
+            row = session.scalars(select(JobRow).filter_by(idempotency_key=key)).first()
+            if row and row.request_key != _key_of(request):
+                raise ConflictError(
+                    f"it was used for another request, job {row.id}", "Idempotency-Key"
+                )
+        return self.get(row.id) if row else None
+
+    def _seconds_allowed(self, request: JobRequest) -> float | None:
+        """A limit on seconds also holds for a job that gives only trials."""
+        limits = {"trials": self._settings.max_trials, "seconds": self._settings.max_seconds}
+        for name, limit in limits.items():
+            if limit and (getattr(request, name) or 0) > limit:
+                raise InvalidError(f"the limit here is {limit:g} (TUNERY_MAX_{name.upper()})", name)
+        return min(filter(None, [request.time_budget, limits["seconds"]]), default=None)
+
+    def _add(self, request: JobRequest, lease_token: str | None, key: str | None) -> Job:
         request.check_size(self._settings.max_tensor_bytes)
         workload = request.workload.model_dump(mode="json")
         row = JobRow(
@@ -39,8 +87,10 @@ class Jobs:
             workload_request=workload,
             target=target_text(request.target),
             trials=request.trials,
-            seconds=request.time_budget,
+            seconds=self._seconds_allowed(request),
             seed=request.seed,
+            priority=request.priority,
+            idempotency_key=key,
         )
         if lease_token:
             row.lease_token = lease_token
@@ -54,27 +104,39 @@ class Jobs:
                 )
             session.add(row)
             session.flush()
-            return _view(row)
+            return _view(session.connection(), row.id)
 
     def unfinished_twin(self, request: JobRequest) -> Job | None:
         """The oldest unfinished job that was submitted with this very request."""
-        query = select(JobRow).where(JobRow.request_key == _key_of(request), UNFINISHED)
+        query = JOBS.where(JobRow.request_key == _key_of(request), UNFINISHED)
         with self._sessions() as session:
-            row = session.scalars(query.order_by(JobRow.number).limit(1)).first()
-            return _view(row) if row else None
+            twins = views(session.connection(), query.order_by(JobRow.number).limit(1))
+        return twins[0] if twins else None
 
     def get(self, job_id: str) -> Job:
+        return self._reader.read(lambda connection: _view(connection, job_id))
+
+    def totals(self) -> Totals:
+        sums = func.count(), func.sum(JobRow.trials_done), func.sum(JobRow.trials_failed)
+        oldest = func.min(func.coalesce(JobRow.last_turn_at, JobRow.created_at))
         with self._sessions() as session:
-            return _view(job_row(session, job_id))
+            rows = session.execute(select(JobRow.state, *sums).group_by(JobRow.state)).all()
+            since = session.scalar(select(oldest).where(UNFINISHED, ~JobRow.parked)) or now()
+        return Totals(
+            jobs={state: count for state, count, _, _ in rows},
+            trials=sum(done for _, _, done, _ in rows),
+            failed=sum(failed for _, _, _, failed in rows),
+            wait_s=max(0, (now() - since).total_seconds()),
+        )
 
     def newest(self, state: JobState | None, limit: int, before: str | None) -> list[Job]:
-        query = select(JobRow).order_by(JobRow.number.desc()).limit(limit)
+        query = JOBS.order_by(JobRow.number.desc()).limit(limit)
         with self._sessions() as session:
             if state:
                 query = query.where(JobRow.state == state)
             if before:
                 query = query.where(JobRow.number < job_row(session, before, "before").number)
-            return [_view(row) for row in session.scalars(query)]
+            return views(session.connection(), query)
 
     def cancel(self, job_id: str) -> Job:
         """Its committed trials and its best so far stay. Cancelling twice is harmless."""
@@ -84,7 +146,7 @@ class Jobs:
                 .where(JobRow.id == job_id, UNFINISHED)
                 .values(state=JobState.CANCELLED, finished_at=now(), waiting_for=None)
             )
-            job = _view(job_row(session, job_id))
+            job = _view(session.connection(), job_id)
         if job.state != JobState.CANCELLED:
             raise ConflictError(f"the job has already {job.state}")
         return job
@@ -100,8 +162,18 @@ class Jobs:
 def job_row(session: Session, job_id: str, field: str = "id") -> JobRow:
     row = session.scalars(select(JobRow).where(JobRow.id == job_id)).first()
     if row is None:
-        raise NotFoundError(f"there is no job {brief(job_id)}", field)
+        raise _no_job(job_id, field)
     return row
+
+
+def _view(connection: Connection, job_id: str) -> Job:
+    for job in views(connection, _ONE_JOB, id=job_id):
+        return job
+    raise _no_job(job_id, "id")
+
+
+def _no_job(job_id: str, field: str) -> NotFoundError:
+    return NotFoundError(f"there is no job {brief(job_id)}", field)
 
 
 def _key_of(request: JobRequest) -> str:
@@ -114,49 +186,3 @@ def _trial_view(row: TrialRow, function: str | None) -> Trial:
     trial.function = function
     trial.latency_s, trial.packets = trial.timing.seconds_and_packets(row.latency_s)
     return trial
-
-
-def _view(row: JobRow) -> Job:
-    best = device = None
-    if row.best_trial and row.workload:
-        latency, packets = Timing(row.best_trial.timing).seconds_and_packets(row.best_latency_s)
-        best = Best(
-            latency_s=latency,
-            gflops=row.workload.flops / latency / 1e9 if latency else None,
-            packets=packets,
-            timing=Timing(row.best_trial.timing),
-            verified=row.best_trial.verified,
-            unverified_because=None if row.best_trial.verified else row.best_trial.cause,
-            packs_ahead=packs_ahead(row.best_trial.trace or ""),
-            rewrite=is_rewrite(row.best_trial.trace or ""),
-            rule=row.best_trial.rule,
-            knobs=row.best_trial.knobs,
-            trial_id=row.best_trial.id,
-        )
-    if row.is_model:
-        best = functions.total(row.functions, row.workload_request["prepack"])
-    if row.setup:
-        target = json.loads(row.setup.target)
-        device = Device(model=row.setup.device or None, threads=row.setup.threads, target=target)
-    return Job(
-        id=row.id,
-        state=JobState(row.state),
-        title=row.title,
-        workload=row.workload_request,
-        target=parse_target(row.target),
-        trials=row.trials,
-        seconds=row.seconds,
-        seed=row.seed,
-        trials_done=row.trials_done,
-        trials_failed=row.trials_failed,
-        seconds_used=row.seconds_used,
-        waiting_for=row.waiting_for,
-        error=row.error,
-        best=best,
-        speed_vs_numpy=row.speed_vs_numpy,
-        device=device,
-        rules=[RuleReport(**report) for report in row.rules],
-        functions=functions.reports(row.functions) if row.is_model else None,
-        created_at=row.created_at,
-        finished_at=row.finished_at,
-    )

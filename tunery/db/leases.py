@@ -3,6 +3,7 @@
 Invariants:
 - A job has at most one live lease, and only its holder can change the job's progress.
 - A slice is committed whole or not at all, so its trials are never lost or counted twice.
+- A turn is taken once, so a message that is delivered twice starts one slice.
 - A finished job never runs again. Cancelling therefore also fences off the lease holder.
 """
 
@@ -12,17 +13,18 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, or_, select, update
+from sqlalchemy import ColumnElement, Select, delete, func, or_, select, update
 from sqlalchemy.orm import Session, sessionmaker
 
 from tunery.db.functions import FunctionChange, adopt_records
 from tunery.db.jobs import UNFINISHED, job_row
-from tunery.db.models import FunctionRow, JobRow, RecordRow, TrialRow, now
+from tunery.db.models import FunctionRow, JobRow, RecordRow, TrialRow, WorkloadRow, now
 from tunery.db.trials import NewTrial, TaskKey, record_row
 from tunery.jobs import JobState, RuleReport, Timing, TrialStatus
 
 # Only this many of the oldest jobs take turns, so that a worker can keep all of them warm.
 JOBS_TAKING_TURNS = 16
+WORKERS_LOST_ALLOWED = 3
 
 
 class LeaseLostError(Exception):
@@ -65,39 +67,52 @@ class Leases:
         self.seconds = seconds
 
     def next_in_turn(self) -> list[str]:
-        """Jobs that could be taken now, the one that has waited longest first."""
-        oldest = select(JobRow.number).where(UNFINISHED, ~JobRow.parked).order_by(JobRow.number)
-        query = (
-            select(JobRow.id)
-            .where(JobRow.number.in_(oldest.limit(JOBS_TAKING_TURNS)), _unleased())
-            .order_by(JobRow.last_turn_at.nulls_first(), JobRow.number)
-        )
+        """Jobs of the highest priority that could be taken now, by how long they have waited."""
         with self._sessions() as session:
-            return list(session.scalars(query))
+            return [job_id for job_id, _ in session.execute(_in_turn())]
+
+    def call_next(self) -> tuple[str, int] | None:
+        """A job and its turn, for a message. It is not called again until that could be lost."""
+        uncalled = or_(JobRow.called_until.is_(None), JobRow.called_until < now())
+        with self._sessions() as session:
+            due = session.execute(_in_turn().where(uncalled)).all()
+        for job_id, turn in due:
+            with self._sessions.begin() as session:
+                if _change(
+                    session, job_id, uncalled & (JobRow.turn == turn), called_until=self._expiry()
+                ):
+                    return job_id, turn
+        return None
 
     def unfinished(self, job_ids: Sequence[str]) -> set[str]:
         with self._sessions() as session:
             return set(session.scalars(select(JobRow.id).where(JobRow.id.in_(job_ids), UNFINISHED)))
 
-    def take(self, lease: Lease) -> bool:
+    def take(self, lease: Lease, turn: int | None = None) -> bool:
+        """With `turn`, only if no one has taken that turn. Fails a job that kills its workers."""
         free = or_(_unleased(), JobRow.lease_token == lease.token)
+        if turn is not None:
+            free &= JobRow.turn == turn
         with self._sessions.begin() as session:
-            return _change(
-                session,
-                lease.job_id,
-                free,
-                lease_token=lease.token,
-                lease_expires_at=self._expiry(),
-                last_turn_at=now(),
-            )
+            if not _change(session, lease.job_id, free, turn=JobRow.turn + 1):
+                return False
+            job = job_row(session, lease.job_id)
+            if job.lease_token not in (None, lease.token):
+                _lose_worker(job, f"{str(job.lease_token).split()[0]} was killed or cut off")
+            job.lease_token, job.lease_expires_at = lease.token, self._expiry()
+            job.last_turn_at, job.called_until = now(), None
+            return job.state != JobState.FAILED
 
     def renew(self, lease: Lease) -> None:
         self._set(lease, lease_expires_at=self._expiry())
 
-    def release(self, lease: Lease, requeue: bool = False) -> None:
+    def release(self, lease: Lease, requeue: bool = False, died: bool = False) -> None:
         """Let others have the job. `requeue` says that this worker will not be back."""
         state = {"state": JobState.QUEUED, "waiting_for": None} if requeue else {}
         with contextlib.suppress(LeaseLostError):
+            if died:
+                with self._holding(lease) as (_, job):
+                    _lose_worker(job, f"{lease.token.split()[0]} lost its build processes")
             self._set(lease, lease_token=None, lease_expires_at=None, **state)
 
     def set_waiting(self, lease: Lease, what: str | None) -> None:
@@ -135,6 +150,10 @@ class Leases:
     def commit(self, lease: Lease, progress: Progress) -> None:
         with self._holding(lease) as (session, job):
             job.seconds_used += progress.seconds
+            job.workers_lost = 0
+            # Two jobs for one workload may each be about to write its first record.
+            workload = select(WorkloadRow.id).filter_by(id=progress.workload_id or job.workload_id)
+            session.execute(workload.with_for_update(key_share=True))
             tried_before = job.trials_done
             rows = {trial: _add_trial(session, job, trial, progress) for trial in progress.trials}
             functions = [f for f in job.functions if f.workload_id == (progress.workload_id or 0)]
@@ -190,6 +209,27 @@ class Leases:
             if not _change(session, lease.job_id, held, lease_expires_at=self._expiry()):
                 raise LeaseLostError
             yield session, job_row(session, lease.job_id)
+
+
+def _in_turn() -> Select[str, int]:
+    takeable = UNFINISHED, ~JobRow.parked, _unleased()
+    highest = select(func.max(JobRow.priority)).where(*takeable).correlate(None).scalar_subquery()
+    oldest = select(JobRow.number).where(*takeable, JobRow.priority == highest).correlate(None)
+    return (
+        select(JobRow.id, JobRow.turn)
+        .where(JobRow.number.in_(oldest.order_by(JobRow.number).limit(JOBS_TAKING_TURNS)))
+        .order_by(JobRow.last_turn_at.nulls_first(), JobRow.number)
+    )
+
+
+def _lose_worker(job: JobRow, how: str) -> None:
+    job.workers_lost += 1
+    if job.workers_lost >= WORKERS_LOST_ALLOWED:
+        job.state, job.finished_at, job.waiting_for = JobState.FAILED, now(), None
+        job.error = (
+            f"the slice after {job.trials_done} trials has cost {job.workers_lost} workers in a "
+            f"row, which most often means too little memory; the last, {how}"
+        )
 
 
 def _unleased() -> ColumnElement[bool]:

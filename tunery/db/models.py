@@ -35,6 +35,16 @@ class UtcTime(TypeDecorator[datetime]):
         return value and (value if value.tzinfo else value.replace(tzinfo=UTC))
 
 
+class PlainText(TypeDecorator[str]):
+    """PostgreSQL refuses a NUL, and both databases half a surrogate pair."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
 class PackedText(TypeDecorator[str]):
     """TVM's JSON shrinks to a twentieth."""
 
@@ -59,7 +69,7 @@ class Base(DeclarativeBase):
         }
     )
     type_annotation_map: ClassVar[dict[Any, Any]] = {
-        str: Text,
+        str: PlainText,
         float: Double,
         datetime: UtcTime,
         dict[str, Any]: JSON(none_as_null=True),
@@ -114,6 +124,8 @@ class JobRow(Base):
     trials: Mapped[int | None]
     seconds: Mapped[float | None]
     seed: Mapped[int] = mapped_column(BigInteger)
+    priority: Mapped[int] = mapped_column(default=0, server_default="0")
+    idempotency_key: Mapped[str | None] = mapped_column(index=True, unique=True)
 
     workload_id: Mapped[int | None] = mapped_column(ForeignKey("workloads.id"))
     setup_id: Mapped[int | None] = mapped_column(ForeignKey("setups.id"))
@@ -122,7 +134,7 @@ class JobRow(Base):
     trials_failed: Mapped[int] = mapped_column(default=0)
     seconds_used: Mapped[float] = mapped_column(default=0.0)
     # No foreign key: trials refer to jobs, and SQLite cannot close such a cycle afterwards.
-    best_trial_id: Mapped[int | None]
+    best_trial_id: Mapped[int | None] = mapped_column(index=True)
     best_latency_s: Mapped[float | None]
     speed_vs_numpy: Mapped[float | None]
     error: Mapped[str | None]
@@ -131,6 +143,9 @@ class JobRow(Base):
 
     lease_token: Mapped[str | None]
     lease_expires_at: Mapped[datetime | None]
+    turn: Mapped[int] = mapped_column(default=0, server_default="0")  # leases taken so far
+    called_until: Mapped[datetime | None]  # a message for its next turn is thought to be under way
+    workers_lost: Mapped[int] = mapped_column(default=0, server_default="0")  # since its last slice
     last_turn_at: Mapped[datetime | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
     finished_at: Mapped[datetime | None]
@@ -205,12 +220,30 @@ class RecordRow(Base):
 
     setup_id: Mapped[int] = mapped_column(ForeignKey("setups.id"), primary_key=True)
     timing: Mapped[str] = mapped_column(primary_key=True)
-    workload_id: Mapped[int] = mapped_column(ForeignKey("workloads.id"), primary_key=True)
-    trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"))
+    workload_id: Mapped[int] = mapped_column(
+        ForeignKey("workloads.id"), primary_key=True, index=True
+    )
+    trial_id: Mapped[int] = mapped_column(ForeignKey("trials.id"), index=True)
     latency_s: Mapped[float | None]
 
     workload: Mapped[WorkloadRow] = relationship()
     trial: Mapped[TrialRow] = relationship()
+
+
+class DeviceRow(Base):
+    __tablename__ = "devices"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    instance: Mapped[str]
+    kind: Mapped[str]
+    model: Mapped[str]
+    threads: Mapped[int]
+    address: Mapped[str | None]
+    reachable: Mapped[bool]
+    failures: Mapped[int]  # slices in a row
+    set_aside_until: Mapped[datetime | None]
+    reason: Mapped[str | None]
+    last_heard_at: Mapped[datetime]
 
 
 class CostModelRow(Base):

@@ -2,7 +2,8 @@
 
 from sqlalchemy.orm import sessionmaker
 
-from tunery.db.engine import open_engine
+from tunery.db.devices import Devices
+from tunery.db.engine import Reader, open_engine
 from tunery.db.functions import Functions
 from tunery.db.jobs import Jobs
 from tunery.db.leases import Leases
@@ -15,11 +16,14 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.engine = open_engine(settings.store_url)
         sessions = sessionmaker(self.engine, expire_on_commit=False)
-        self.jobs = Jobs(sessions, settings)
+        self.reader = Reader(self.engine)
+        self.jobs = Jobs(sessions, self.reader, settings)
         self.functions = Functions(sessions)
+        self.devices = Devices(sessions)
         self.leases = Leases(sessions, settings.lease_seconds)
         self.trials = Trials(sessions)
         self.records = Records(sessions)
 
     def close(self) -> None:
+        self.reader.close()
         self.engine.dispose()

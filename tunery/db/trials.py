@@ -1,5 +1,6 @@
 """What the search and the cost model remember from job to job."""
 
+import contextlib
 import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -222,7 +223,8 @@ class Trials:
             examples=examples,
             trained_at=now(),
         )
-        with self._sessions.begin() as session:
+        # Another worker may store the first one at the same moment, which does as well.
+        with contextlib.suppress(IntegrityError), self._sessions.begin() as session:
             session.merge(row)
 
 

@@ -32,6 +32,10 @@ def _is_local_url(url: str) -> bool:
         return False
 
 
+def _matches(given: str, token: str | None) -> bool:
+    return token is not None and secrets.compare_digest(given.strip().encode(), token.encode())
+
+
 def _too_large(limit: int) -> str:
     return f"the body is larger than the limit of {limit >> 20:,} MiB"
 
@@ -40,11 +44,18 @@ class Gate:
     """Asks for the token if there is one. Otherwise it keeps web pages from using a browser on
     this machine to reach the service, directly or by rebinding their name to loopback."""
 
-    def __init__(self, app: ASGIApp, token: str | None, body_limits: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        token: str | None,
+        read_token: str | None,
+        body_limits: Mapping[str, int],
+    ) -> None:
         """`body_limits` holds the paths that take more than the usual."""
         self._body_limits = body_limits
         self._app = app
         self._token = token
+        self._read_token = read_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received, limit = 0, self._body_limits.get(scope.get("path", ""), MAX_REQUEST_BYTES)
@@ -71,12 +82,16 @@ class Gate:
                     return error_response(403, [Problem(field=name, cause=cause)])
         elif scope["path"] not in OPEN_PATHS:
             scheme, _, token = headers.get("Authorization", "").partition(" ")
-            right = secrets.compare_digest(token.strip().encode(), self._token.encode())
-            if scheme.lower() != "bearer" or not right:
+            writes, reads = (_matches(token, each) for each in (self._token, self._read_token))
+            if scheme.lower() != "bearer" or not (writes or reads):
                 problem = Problem(
                     field="Authorization", cause="send 'Bearer' and the server's token"
                 )
                 return error_response(401, [problem], {"WWW-Authenticate": "Bearer"})
+            if not writes and scope["method"] not in ("GET", "HEAD"):
+                return error_response(
+                    403, [Problem(field="Authorization", cause="this token may only read")]
+                )
         if int(headers.get("Content-Length", 0)) > limit:
             return error_response(413, [Problem(field="body", cause=_too_large(limit))])
         return None

@@ -9,9 +9,10 @@ from tunery.service import info_routes, job_routes, log_routes, upload_routes
 from tunery.service.access import Gate
 from tunery.service.context import Service
 from tunery.service.errors import documented, install_handlers
+from tunery.service.metrics import Metrics, Timed
 
 
-def create_app(service: Service, token: str | None) -> FastAPI:
+def create_app(service: Service, token: str | None, read_token: str | None = None) -> FastAPI:
     app = FastAPI(
         title="Tunery",
         version=__version__,
@@ -23,7 +24,11 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    app.add_middleware(Gate, token=token, body_limits=upload_routes.BODY_LIMITS)
+    app.add_middleware(
+        Gate, token=token, read_token=read_token, body_limits=upload_routes.BODY_LIMITS
+    )
+    app.state.metrics = Metrics(service.store)
+    app.add_middleware(Timed, metrics=app.state.metrics)
     install_handlers(app)
     for routes in (job_routes, upload_routes, log_routes, info_routes):
         app.include_router(routes.router)

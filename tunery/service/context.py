@@ -1,13 +1,19 @@
 """What routes are given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
 
+import anyio
 from fastapi import Depends, Request
 
 from tunery.db.store import Store
 from tunery.workers.errands import Errands
+
+Result = TypeVar("Result")
+
+# More would only fight over the interpreter's lock, and answer fewer requests a second.
+LOOK_UP_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -16,9 +22,17 @@ class Service:
     job_queued: Callable[[], None]
     working: Callable[[], bool]
     errands: Errands
+    _look_ups: anyio.CapacityLimiter = field(
+        default_factory=lambda: anyio.CapacityLimiter(LOOK_UP_THREADS)
+    )
+
+    async def look_up(self, query: Callable[[], Result]) -> Result:
+        """For the quick reads that many clients poll."""
+        return await anyio.to_thread.run_sync(query, limiter=self._look_ups)
 
 
-def _service(request: Request) -> Service:
+async def _service(request: Request) -> Service:
+    """FastAPI would give a plain function a thread of its own."""
     service: Service = request.app.state.service
     return service
 

@@ -1,5 +1,6 @@
 """Every error, in one JSON shape."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from pydantic import BaseModel
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 
 from tunery.errors import (
@@ -18,6 +21,8 @@ from tunery.errors import (
     summary_of,
 )
 from tunery.problems import Problem, problems_of
+
+logger = logging.getLogger(__name__)
 
 MAX_PROBLEMS = 20
 
@@ -48,6 +53,14 @@ def install_handlers(app: FastAPI) -> None:
         return error_response(
             _STATUS.get(type(error), 503), [Problem(field=error.field, cause=error.cause)]
         )
+
+    @app.exception_handler(OperationalError)
+    @app.exception_handler(PoolTimeoutError)
+    def store_is_down(_: Request, error: Exception) -> Response:
+        # The driver's words name hosts and users, and /healthz is open to all.
+        logger.warning("the store does not answer: %s", summary_of(getattr(error, "orig", error)))
+        problem = Problem(field=None, cause="the store does not answer; try again shortly")
+        return error_response(503, [problem], {"Retry-After": "2"})
 
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> Response:

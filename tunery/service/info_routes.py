@@ -1,13 +1,17 @@
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
-from sqlalchemy.exc import OperationalError
 
 from tunery import __version__
-from tunery.errors import TuneryError, summary_of
+from tunery.db.lookups import Record, best_records
+from tunery.devices import DeviceReport
+from tunery.errors import TuneryError
 from tunery.service.context import Current
 from tunery.service.errors import Errors
+from tunery.service.job_routes import PageSize
 from tunery.workloads.catalog import OPERATORS
 from tunery.workloads.tir_json import TVM_VERSION
 
@@ -27,6 +31,15 @@ class OperatorInfo(BaseModel):
     fields: dict[str, Any] = Field(serialization_alias="schema", description="A JSON Schema.")
 
 
+class DeviceList(BaseModel):
+    devices: list[DeviceReport]
+
+
+class RecordPage(BaseModel):
+    records: list[Record]
+    next: int | None = Field(description="Pass as `after` for the next page.")
+
+
 class Catalog(BaseModel):
     operators: list[OperatorInfo]
 
@@ -35,11 +48,37 @@ class Catalog(BaseModel):
 def health(service: Current) -> Health:
     if not service.working():
         raise TuneryError("the search worker has stopped")
-    try:
-        service.store.jobs.newest(state=None, limit=1, before=None)
-    except OperationalError as error:
-        raise TuneryError(f"the store does not answer: {summary_of(error.orig or error)}") from None
+    service.store.jobs.newest(state=None, limit=1, before=None)
     return Health(status="ok", version=__version__, tvm_version=TVM_VERSION)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(request: Request) -> Response:
+    """For Prometheus."""
+    content = generate_latest(request.app.state.metrics.registry)
+    return Response(content, media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/devices")
+def list_devices(service: Current) -> DeviceList:
+    """The devices that workers have heard from in the last day."""
+    return DeviceList(devices=service.store.devices.all())
+
+
+@router.get("/v1/records")
+async def list_records(
+    service: Current,
+    structural_hash: Annotated[str | None, Query(description="Only this function's.")] = None,
+    limit: PageSize = 50,
+    after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+) -> RecordPage:
+    """The best record of each workload on each device."""
+    found = await service.look_up(
+        lambda: best_records(service.store.reader, structural_hash, limit + 1, after)
+    )
+    return RecordPage(
+        records=found[:limit], next=found[limit - 1].trial_id if found[limit:] else None
+    )
 
 
 @router.get("/v1/operators")

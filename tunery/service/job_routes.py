@@ -2,7 +2,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, Path, Query, Response
+from fastapi import APIRouter, Body, Depends, Header, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field
@@ -14,6 +14,13 @@ from tunery.workloads.catalog import OPERATORS
 
 EVENT_POLL_SECONDS = 0.2
 NO_SUCH_JOB = documented({404: "There is no such job."})
+REFUSALS = documented(
+    {
+        409: "The key was used for another request.",
+        413: "The body is too large.",
+        429: "The queue is full.",
+    }
+)
 
 EXAMPLES: dict[str, Any] = {
     name: {"value": {"workload": operator.example(), "seconds": 30}}
@@ -22,11 +29,14 @@ EXAMPLES: dict[str, Any] = {
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
+IdempotencyKey = Annotated[
+    str | None, Header(min_length=1, max_length=200, description="A repeat gives the same job.")
+]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
-def _job(service: Current, job_id: Annotated[str, Path(alias="id")]) -> Job:
-    return service.store.jobs.get(job_id)
+async def _job(service: Current, job_id: Annotated[str, Path(alias="id")]) -> Job:
+    return await service.look_up(lambda: service.store.jobs.get(job_id))
 
 
 ThisJob = Annotated[Job, Depends(_job)]
@@ -45,15 +55,16 @@ class TrialPage(BaseModel):
 @router.post(
     "",
     status_code=202,
-    responses=documented({413: "The body is too large.", 429: "The queue is full."}),
+    responses=REFUSALS,
 )
 def submit_job(
     service: Current,
     request: Annotated[JobRequest, Body(openapi_examples=EXAMPLES)],
     response: Response,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Queue a workload for tuning."""
-    job = service.store.jobs.submit(request)
+    job = service.store.jobs.submit(request, idempotency_key=idempotency_key)
     service.job_queued()
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
@@ -72,7 +83,7 @@ def list_jobs(
 
 
 @router.get("/{id}", responses=NO_SUCH_JOB)
-def get_job(job: ThisJob) -> Job:
+async def get_job(job: ThisJob) -> Job:
     return job
 
 

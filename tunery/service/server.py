@@ -1,56 +1,100 @@
-"""The embedded deployment: the API, a search worker and a CPU measurer in one command."""
+"""`tunery serve`: the API and, unless there is a fleet, a search worker and a CPU measurer."""
 
 import contextlib
+import gc
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import uvicorn
+from sqlalchemy.exc import OperationalError
 
 from tunery.db.store import Store
 from tunery.errors import TuneryError
+from tunery.lean import require_fleet
 from tunery.service.access import is_loopback
 from tunery.service.app import create_app
 from tunery.service.context import Service
 from tunery.settings import Settings
 from tunery.workers.errands import Errands
-from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 
 SHUTDOWN_SECONDS = 3
 
 
+class Staff(NamedTuple):
+    """Whoever works on the jobs."""
+
+    store: Store
+    job_queued: Callable[[], None]
+    is_alive: Callable[[], bool]
+
+
 def serve(settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
-    token = settings.token.get_secret_value() if settings.token else None
+    token, read_token = (
+        t.get_secret_value() if t else None for t in (settings.token, settings.read_token)
+    )
     if token is None and not is_loopback(host):
         raise TuneryError(f"set TUNERY_TOKEN to serve on {host}, which others can reach", "--host")
+    # Uvicorn raises the signal again once it has stopped, and the worker has yet to stop.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         _listen(host, port) as listener,
-        contextlib.closing(Workshop(settings)) as workshop,
-        contextlib.closing(Store(settings)) as store,
+        (_fleet if settings.redis_url else _own_worker)(settings) as staff,
         contextlib.closing(Errands(settings)) as errands,
     ):
+        service = Service(
+            staff.store,
+            staff.job_queued,
+            lambda: staff.is_alive() and not server.should_exit,
+            errands,
+        )
+        app = create_app(service, token, read_token)
+        config = uvicorn.Config(app, access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)
+        server: uvicorn.Server = uvicorn.Server(config)
+        name = f"[{host}]" if ":" in host else host
+        announce(f"http://{name}:{listener.getsockname()[1]}")
+        gc.freeze()  # or each full collection stalls all requests while it walks the imports
+        with contextlib.suppress(KeyboardInterrupt):
+            server.run([listener])
+
+
+@contextlib.contextmanager
+def _own_worker(settings: Settings) -> Iterator[Staff]:
+    with (
+        contextlib.closing(Workshop(settings)) as workshop,
+        contextlib.closing(Store(settings)) as store,
+    ):
+        from tunery.workers.worker import Worker  # XGBoost, which a fleet's API does without
+
         worker = Worker(store, workshop, settings)
         thread = threading.Thread(target=worker.serve, name="worker")
-        service = Service(
-            store, worker.wake, lambda: thread.is_alive() and not server.should_exit, errands
-        )
-        config = uvicorn.Config(
-            create_app(service, token), access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS
-        )
-        server: uvicorn.Server = uvicorn.Server(config)
-        # Uvicorn raises the signal again once it has stopped, and the worker has yet to stop.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         thread.start()
         try:
-            name = f"[{host}]" if ":" in host else host
-            announce(f"http://{name}:{listener.getsockname()[1]}")
-            with contextlib.suppress(KeyboardInterrupt):
-                server.run([listener])
+            yield Staff(store, worker.wake, thread.is_alive)
         finally:
             worker.stop()
             thread.join()
+
+
+@contextlib.contextmanager
+def _fleet(settings: Settings) -> Iterator[Staff]:
+    require_fleet()
+    from tunery.fleet.queue import Queue
+
+    assert settings.redis_url is not None
+    with contextlib.closing(Store(settings)) as store:
+        queue = Queue(settings.redis_url.get_secret_value(), store.leases)
+
+        def job_queued() -> None:
+            with contextlib.suppress(
+                OperationalError
+            ):  # the job is stored, and a worker will call it
+                queue.send_next()
+
+        yield Staff(store, job_queued, lambda: True)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -13,29 +13,25 @@ from fastapi.concurrency import run_in_threadpool
 from tunery.errors import InvalidError
 from tunery.imports.folder import MAX_BYTES, read_zip
 from tunery.imports.report import ImportReport
-from tunery.jobs import Job, JobRequest, Seconds, Seed, TrialCount
+from tunery.jobs import Job, JobRequest, Priority, Seconds, Seed, TrialCount
 from tunery.models.model import MAX_MODEL_BYTES, Name
 from tunery.models.options import ModelOptions, parse_dims
 from tunery.service.context import Current, Service
-from tunery.service.errors import documented
+from tunery.service.job_routes import REFUSALS, IdempotencyKey
 from tunery.targets import HOST_CPU, named_target
 
 BODY_LIMITS = {"/v1/models": MAX_MODEL_BYTES, "/v1/imports": MAX_BYTES}
-REFUSALS = documented({413: "The body is too large.", 429: "The queue is full."})
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+FILE_BODY = {"requestBody": {"required": True, "content": _BYTES}}
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
-
-
-def _file_body(media_type: str) -> dict[str, Any]:
-    schema = {"type": "string", "format": "binary"}
-    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 @router.post(
     "/models",
     status_code=202,
     responses=REFUSALS,
-    openapi_extra=_file_body("application/octet-stream"),
+    openapi_extra=FILE_BODY,
 )
 async def submit_model(
     service: Current,
@@ -47,6 +43,8 @@ async def submit_model(
     trials: TrialCount | None = None,
     seconds: Seconds | None = None,
     seed: Seed = 0,
+    priority: Priority = 0,
+    idempotency_key: IdempotencyKey = None,
     prepack: Annotated[bool, Query(description="False gives a log for compile_relax.")] = True,
     retune: Annotated[bool, Query(description="Search on for functions with a record.")] = False,
 ) -> Job:
@@ -60,15 +58,15 @@ async def submit_model(
         read = service.errands.read_onnx
         model = await run_in_threadpool(read, path, name, parsed, options, is_local=False)
     job_request = JobRequest(
-        workload=model, target=parsed, trials=trials, seconds=seconds, seed=seed
+        workload=model, target=parsed, trials=trials, seconds=seconds, seed=seed, priority=priority
     )
-    job = await run_in_threadpool(service.store.jobs.submit, job_request)
-    service.job_queued()
+    job = await run_in_threadpool(service.store.jobs.submit, job_request, None, idempotency_key)
+    await run_in_threadpool(service.job_queued)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
 
-@router.post("/imports", responses=REFUSALS, openapi_extra=_file_body("application/zip"))
+@router.post("/imports", responses=REFUSALS, openapi_extra=FILE_BODY)
 async def import_records(
     service: Current,
     request: Request,

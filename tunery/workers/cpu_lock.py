@@ -15,19 +15,23 @@ POLL_SECONDS = 0.02
 
 @contextlib.contextmanager
 def cpu_lock(
-    path: Path, abort: threading.Event, on_wait: Callable[[], None] = lambda: None
+    path: Path,
+    abort: threading.Event,
+    on_wait: Callable[[], None] = lambda: None,
+    shared: bool = False,
 ) -> Iterator[None]:
     """Hold the host's CPU. `on_wait` is called if someone else has it.
 
+    Those who time nothing here may hold it `shared`.
     A waiter holds a second lock, which keeps the holder from taking the first straight back.
     """
     waited = False
 
-    def acquire(descriptor: int) -> None:
+    def acquire(descriptor: int, mode: int) -> None:
         nonlocal waited
         while True:
             with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             if not waited:
                 waited = True
                 on_wait()
@@ -36,8 +40,8 @@ def cpu_lock(
 
     with _opened(path) as lock:
         with _opened(path.with_name(f"{path.name}.next")) as place_in_line:
-            acquire(place_in_line)
-            acquire(lock)
+            acquire(place_in_line, fcntl.LOCK_EX)
+            acquire(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
 
 

@@ -61,6 +61,7 @@ class ResolvedTarget:
     machine: Machine | None  # None where there are no rules for the kind
     device: DeviceInfo | None  # None where no attached measurer can run its code
     emulator_lacks: str | None = None
+    attached: bool = False  # the device is a measurer's that the worker did not start
 
     @property
     def on_gpu(self) -> bool:

@@ -17,7 +17,7 @@ from tunery.jobs import FunctionState, Job
 from tunery.search.budget import Prospect, most_promising
 from tunery.workers.messages import ResolvedTarget, TaskSpec
 from tunery.workers.tasks import check_buildable, check_tools, require_measurer, stored_setup
-from tunery.workers.tuning import SLICE_SECONDS, Allowance, Context, Tuning
+from tunery.workers.tuning import Allowance, Context, Tuning
 from tunery.workloads.tir import TirFunction
 from tunery.workloads.tir_json import checked
 
@@ -84,7 +84,7 @@ class ModelJob:
         rows = self._store.functions.of(job.id)
         if unloaded := [row for row in rows if not row.workload_id and not row.error]:
             leases.begin_model(lease, None)
-            return self._load(unloaded, slice_start + SLICE_SECONDS)
+            return self._load(unloaded, slice_start + self._context.settings.slice_seconds)
         if self._setup_id is None:
             ids = [row.workload_id for row in rows if row.workload_id]
             self._setup_id = stored_setup(self._store.trials, self.target, ids)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm.target import Target, codegen
@@ -24,7 +25,20 @@ _REFUSED_OPTIONS = ("cl-opt", "llvm-options", "libs", "fast-math")
 def resolve_target(
     requested: TargetSpec, device: DeviceInfo, attached: Sequence[DeviceInfo]
 ) -> ResolvedTarget:
-    """`device` is this machine's CPU."""
+    """`device` is this machine's CPU. An attached CPU that can run the target goes before it."""
+    architecture = _architecture(Target(json.loads(device.target)))
+    for cpu in (each for each in attached if each.kind == "cpu"):
+        # Kernels are linked here, so only a CPU of this architecture can load them.
+        can_load = _architecture(Target(json.loads(cpu.target))) == architecture
+        if can_load and (resolved := _resolve(requested, cpu, [])).device:
+            return replace(resolved, attached=True)
+    resolved = _resolve(requested, device, [each for each in attached if each.kind != "cpu"])
+    return replace(resolved, attached=resolved.kind != "cpu" and resolved.device is not None)
+
+
+def _resolve(
+    requested: TargetSpec, device: DeviceInfo, attached: Sequence[DeviceInfo]
+) -> ResolvedTarget:
     target = _parse(json.loads(device.target) if requested == HOST_CPU else requested)
     config = json.loads(str(target))
     description = target_text(requested)

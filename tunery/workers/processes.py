@@ -89,11 +89,14 @@ class WarmParent:
             self._children.remove(pid)
         return code
 
-    def wait_for(self, connection: Connection, timeout: float) -> bool:
+    def wait_for(
+        self, connection: Connection, timeout: float, watch: Callable[[], None] = lambda: None
+    ) -> bool:
         deadline = time.monotonic() + timeout
         while not self.abort.is_set():
             if connection.poll(POLL_SECONDS):
                 return True
+            watch()
             if time.monotonic() > deadline:
                 return False
         raise AbortedError
@@ -135,7 +138,14 @@ class WarmParent:
 class Child:
     """One process, forked when first needed and again after each crash or time-out."""
 
-    def __init__(self, parent: WarmParent, memory_limit: int | None = None) -> None:
+    def __init__(
+        self,
+        parent: WarmParent,
+        memory_limit: int | None = None,
+        watch: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`watch` is called again and again while a call waits, and may end it by raising."""
+        self._watch = watch
         self._parent = parent
         self._memory_limit = memory_limit
         self._process: tuple[int, Connection] | None = None
@@ -148,7 +158,7 @@ class Child:
         self.calls += 1
         try:
             connection.send((function, arguments))
-            if not self._parent.wait_for(connection, timeout):
+            if not self._parent.wait_for(connection, timeout, self._watch):
                 raise ChildTimeoutError(f"took more than {timeout:g} s")
             outcome, value = connection.recv()
         except (EOFError, ConnectionError):

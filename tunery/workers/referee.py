@@ -8,7 +8,8 @@ from tunery.db.leases import Champion, Progress
 from tunery.db.trials import NewTrial, StoredRecord, Trials
 from tunery.jobs import Timing, TrialStatus
 from tunery.workers.compiler import Compiler
-from tunery.workers.measurers.client import Measurer, MeasurerError
+from tunery.workers.measurers.client import LocalMeasurer, MeasurerError
+from tunery.workers.measurers.team import Team
 from tunery.workers.messages import Verdict
 
 # A candidate this many times slower than the best, and over the minimum, is stopped.
@@ -40,7 +41,12 @@ class Pacer:
 
 class Referee:
     def __init__(
-        self, measurer: Measurer, compiler: Compiler, trials: Trials, cases: Path, limit: float
+        self,
+        measurer: LocalMeasurer | Team,
+        compiler: Compiler,
+        trials: Trials,
+        cases: Path,
+        limit: float,
     ) -> None:
         """`limit` is how long one run may take while there is no best to compare with."""
         self._measurer = measurer

@@ -12,6 +12,8 @@ from tunery.workloads.catalog import Workload
 from tunery.workloads.function import Function
 from tunery.workloads.operator import Operator
 
+LONGEST_STORED_TARGET = 2000  # PostgreSQL cannot index much more
+
 
 class NoMeasurerError(Exception):
     """The message says what the job waits for."""
@@ -38,6 +40,8 @@ def stored_task(
 
 def stored_setup(trials: Trials, target: ResolvedTarget, workload_ids: Iterable[int]) -> int:
     """With no device to ask, it is that of one on which these workloads have a record, if any."""
+    if len(target.target) > LONGEST_STORED_TARGET:
+        raise TuneryError(f"TVM spells it in over {LONGEST_STORED_TARGET:,} characters", "target")
     recorded = (trials.device_with_record(each, target.target) for each in workload_ids)
     model = target.device.model if target.device else next(filter(None, recorded), None)
     return trials.intern_setup(target.kind, target.target, model, target.threads)

@@ -17,18 +17,20 @@ from tunery.db.store import Store
 from tunery.db.trials import NewTrial, StoredRecord, TaskKey
 from tunery.gpu.launches import too_large_to_emulate
 from tunery.jobs import Job, RuleReport, Timing, TrialStatus
-from tunery.search.candidates import Candidate
+from tunery.search.candidates import Candidate, Observation
 from tunery.search.strategy import Pick, Round, Search
 from tunery.settings import Settings
 from tunery.workers.learning import Learner
 from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
 from tunery.workers.referee import FINAL_RACE_SECONDS, RACE_SECONDS, Entrant, Pacer, Referee
+from tunery.workers.relay import Relay
 from tunery.workers.seeds import Seeds
 from tunery.workers.workshop import Workshop
 from tunery.workloads.operator import Operator
 
 ROUND_SIZE = 8
-SLICE_SECONDS = 4.0
+# Devices elsewhere stand idle at a slice's start and end, so their slices are this much longer.
+REMOTE_SLICE_FACTOR = 4
 # With no result after this many trials, the fault is not in the choice of candidates.
 HOPELESS_TRIALS = 32
 PRECEDENTS = 2
@@ -90,6 +92,7 @@ class Tuning:
         self._workshop = context.workshop
         self._measurer = context.workshop.measurer_for(target)
         self._trials = context.store.trials
+        self._slice_seconds = context.settings.slice_seconds
         self._run_timeout = context.settings.run_timeout
         self._compiler = context.workshop.compiler(spec)
         offers = self._compiler.offers(self._trials.precedents(task, PRECEDENTS))
@@ -132,14 +135,14 @@ class Tuning:
 
     def _round_size(self, allowance: Allowance) -> int:
         """As many as fit a slice and the budgets. The first round is short, and always runs."""
-        builders = self._workshop.pool.size
+        builders, devices = self._workshop.pool.size, self._measurer.size if self._measurer else 1
         remaining = allowance.deadline - time.monotonic()
         if allowance.trials_done and remaining < (self.seconds_per_trial or 0):
             return 0
-        count = builders
+        count = max(builders, devices)
         if self.seconds_per_trial:
-            affordable = int(min(SLICE_SECONDS, remaining) / self.seconds_per_trial)
-            count = min(max(ROUND_SIZE, 2 * builders), max(1, affordable))
+            affordable = int(min(self._slice_seconds, remaining) / self.seconds_per_trial)
+            count = min(max(ROUND_SIZE, 2 * count), max(devices, affordable))
         return count if allowance.trials is None else min(count, allowance.trials)
 
     def _round(
@@ -147,21 +150,17 @@ class Tuning:
     ) -> None:
         referee, history = self._referee, self._trials.history(self.task)
         start = time.monotonic()
-        borrowed = self._trials.precedents(self.task, PRECEDENTS, furthest=0)
-        picks = list(itertools.islice(self._seeds.untried(history.values()), count))
-        picks = picks or self._search.next_round(
-            list(history.values()),
-            Round(
-                count, allowance.trials_done, allowance.closing, allowance.may_converge, borrowed
-            ),
-            lambda: self._learner.scorer(len(history)),
-            Random(f"{allowance.seed} {len(history)}"),
-        )
+        seen = list(history.values())
+        picks = self._next_picks(seen, len(history), allowance, count)
         holder = referee.stored_entrants([record.trial_id] if record else [], progress)
         to_beat = history[record.trial_id].latency_s if record and holder else None
         pacer = Pacer(holder[0].binary, to_beat) if to_beat else None
         challengers: list[Entrant] = []
-        for latency, entrant in self._try(picks, pacer, allowance.deadline, progress):
+        if self._measurer and self._measurer.shares_our_cpu:
+            timed = self._try(picks, pacer, allowance.deadline, progress)
+        else:
+            timed = self._try_elsewhere(picks, pacer, seen, allowance, progress)
+        for latency, entrant in timed:
             if len(challengers) == CHALLENGERS or latency > (to_beat or math.inf):
                 break
             if referee.passes(entrant, progress):
@@ -171,6 +170,47 @@ class Tuning:
         self._seeds.settle(progress)
         if progress.trials:
             self.seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
+
+    def _next_picks(
+        self, seen: list[Observation], stored: int, allowance: Allowance, count: int
+    ) -> list[Pick]:
+        """The first `stored` of those seen are in the store, for the cost model to learn from."""
+        borrowed = self._trials.precedents(self.task, PRECEDENTS, furthest=0)
+        done = allowance.trials_done + len(seen) - stored
+        return list(itertools.islice(self._seeds.untried(seen), count)) or self._search.next_round(
+            seen,
+            Round(count, done, allowance.closing, allowance.may_converge, borrowed),
+            lambda: self._learner.scorer(stored),
+            Random(f"{allowance.seed} {len(seen)}"),
+        )
+
+    def _try_elsewhere(
+        self,
+        picks: Sequence[Pick],
+        pacer: Pacer | None,
+        seen: list[Observation],
+        allowance: Allowance,
+        progress: Progress,
+    ) -> list[tuple[float, Entrant]]:
+        """As `_try`, on all devices at once. While they time a batch, the next is chosen and built.
+
+        Without a pacer there is no record yet, and one batch brings the first result soonest.
+        """
+        assert self._measurer is not None
+        devices, length = self._measurer.size, self._slice_seconds * REMOTE_SLICE_FACTOR
+        builders = self._workshop.pool.size
+        end = min(allowance.deadline, time.monotonic() + length) if pacer else math.inf
+        with Relay(self._referee, devices, pacer, progress) as relay:
+            while picks:
+                for first in range(0, len(picks), builders):
+                    relay.add(self._build(picks[first : first + builders]), allowance.deadline)
+                count = max(builders, 2 * devices)
+                if allowance.trials is not None:
+                    count = min(count, allowance.trials - len(relay.trials))
+                if not count or not pacer or not relay.wants_more(count, by=end):
+                    break
+                picks = self._next_picks(seen + relay.observations(), len(seen), allowance, count)
+        return relay.fastest_first()
 
     def _try(
         self, picks: Sequence[Pick], pacer: Pacer | None, deadline: float, progress: Progress
@@ -232,6 +272,8 @@ class Tuning:
         """NumPy is timed between two timings of the winner, since the machine's speed drifts."""
         if self._operator is None or not self._operator.in_numpy() or self._target.kind != "cpu":
             return None
+        if self._target.attached:
+            return None  # NumPy would run on another machine
         numpy_s = self._workshop.time_numpy(self._operator)
         after_s = numpy_s and self._referee.time(winner)
         return numpy_s / ((before_s + after_s) / 2) if numpy_s and after_s else None

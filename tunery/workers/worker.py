@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
-import math
+import os
+import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sqlalchemy.exc import OperationalError
 
@@ -18,6 +20,7 @@ from tunery.jobs import Job
 from tunery.settings import Settings
 from tunery.workers.cpu_lock import cpu_lock
 from tunery.workers.measurers.client import MeasurerLostError
+from tunery.workers.messages import ResolvedTarget
 from tunery.workers.model_job import ModelJob
 from tunery.workers.processes import AbortedError, WarmParentLostError
 from tunery.workers.tasks import NoMeasurerError
@@ -30,6 +33,8 @@ logger = logging.getLogger(__name__)
 IDLE_SECONDS = 0.5
 HEARTBEAT_SECONDS = 0.5
 LOOK_SECONDS = 2.0
+# Another worker may have parked a job just after this one saw its measurer come.
+UNPARK_SECONDS = 30.0
 
 
 class Worker:
@@ -41,7 +46,9 @@ class Worker:
         """Unless `guided`, the search has no cost model, as when gathering trials for one."""
         Ranker.pretrained("cpu")  # XGBoost loads here while TVM does on another core
         self._context = Context(store, workshop, settings, guided)
-        self.token = uuid.uuid4().hex
+        self.name = f"{socket.gethostname()}:{os.getpid()}"
+        self.token = f"{self.name} {uuid.uuid4().hex}"
+        workshop.attached.health = store.devices
         self._store = store
         self._settings = settings
         self._stopping = threading.Event()
@@ -49,7 +56,7 @@ class Worker:
         self._wake = threading.Event()
         self._workshop = workshop
         self._tunings: dict[str, WorkloadJob | ModelJob] = {}
-        self._next_look = math.inf  # for new measurers, once a job has been parked
+        self._next_look = self._next_unpark = 0.0
 
     def wake(self) -> None:
         """A job has been queued."""
@@ -64,18 +71,20 @@ class Worker:
     def serve(self) -> None:
         """Give every job a slice in turn, until stopped."""
         leases = self._store.leases
-        leases.unpark_all()
+        with contextlib.suppress(AbortedError, TuneryError, WarmParentLostError):
+            self._workshop.measurer.device  # noqa: B018 (so that it is listed before any job)
+        threading.Thread(target=self.watch_devices, name="devices", daemon=True).start()
         while not self._stopping.is_set():
             self._wake.clear()
             try:
-                self._forget_finished()
-                if self._measurers_have_changed():
-                    leases.unpark_all()
+                self.tidy()
                 turns = (Lease(job_id, self.token) for job_id in leases.next_in_turn())
                 if lease := next(filter(leases.take, turns), None):
                     with self._holding(lease):
                         self._slice(lease, may_wait=True)
                     continue
+            except WarmParentLostError:
+                self._restart()
             except OperationalError:
                 logger.exception("the store failed; trying again")
             self._wake.wait(IDLE_SECONDS)
@@ -83,12 +92,31 @@ class Worker:
             if leases.take(lease := Lease(job_id, self.token)):
                 leases.release(lease, requeue=True)
 
-    def _measurers_have_changed(self) -> bool:
-        if time.monotonic() < self._next_look:
-            return False
-        changed = self._workshop.attached.has_newcomer()
-        self._next_look = math.inf if changed else time.monotonic() + LOOK_SECONDS
-        return changed
+    def take_turn(self, job_id: str, turn: int) -> None:
+        """One slice, unless that turn has been taken or another job now ranks higher."""
+        leases, lease = self._store.leases, Lease(job_id, self.token)
+        if job_id in leases.next_in_turn() and leases.take(lease, turn):
+            with self._holding(lease):
+                self._slice(lease, may_wait=True)
+            self.tidy()
+
+    def tidy(self) -> None:
+        """Between slices: forget finished jobs, and give parked ones a turn if a measurer came."""
+        self._forget_finished()
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + LOOK_SECONDS
+        if self._workshop.attached.has_newcomer() or now > self._next_unpark:
+            self._next_unpark = now + UNPARK_SECONDS
+            self._store.leases.unpark_all()
+
+    def watch_devices(self) -> None:
+        """Keep the store's list of devices fresh, until stopped. Run it on a thread of its own."""
+        while not self._stopping.wait(LOOK_SECONDS):
+            # Asking would start TVM's server from this thread, so it waits to have been asked.
+            own = None if self._settings.tracker else vars(self._workshop.measurer).get("device")
+            with contextlib.suppress(OperationalError):
+                self._workshop.attached.report(own)
 
     def run_job(self, job_id: str) -> None:
         """Run one job and no other, until it finishes or the worker is stopped."""
@@ -108,7 +136,7 @@ class Worker:
     @contextlib.contextmanager
     def _holding(self, lease: Lease) -> Iterator[None]:
         """Keep the lease alive, and abort the work as soon as it is lost."""
-        done = threading.Event()
+        done, died = threading.Event(), False
 
         def heartbeat() -> None:
             while not done.wait(min(HEARTBEAT_SECONDS, self._settings.lease_seconds / 4)):
@@ -126,16 +154,20 @@ class Worker:
         except (AbortedError, LeaseLostError):
             pass
         except WarmParentLostError:
-            logger.warning("the build processes have died; starting new ones")
-            self._tunings.clear()
-            self._workshop.restart()
+            logger.warning("job %s: the build processes have died", lease.job_id)
+            died = True
+            self._restart()
         finally:
             done.set()
             thread.join()
             self._abort.clear()
             if self._stopping.is_set():
                 self._abort.set()
-            self._store.leases.release(lease, requeue=self._stopping.is_set())
+            self._store.leases.release(lease, requeue=self._stopping.is_set(), died=died)
+
+    def _restart(self) -> None:
+        self._tunings.clear()
+        self._workshop.restart()
 
     def _slice(self, lease: Lease, may_wait: bool) -> None:
         """Advance a job, or fail it: no job's trouble may stop the worker."""
@@ -145,10 +177,12 @@ class Worker:
         except MeasurerLostError:
             # The slice is dropped. The next one looks for a measurer again, and waits if need be.
             logger.warning("job %s: its measurer has gone", lease.job_id)
-            return self._tunings.pop(lease.job_id).close()
+            if tuning := self._tunings.pop(lease.job_id, None):
+                tuning.close()
+            return None
         except NoMeasurerError as missing:
             if may_wait:
-                self._next_look = min(self._next_look, time.monotonic() + LOOK_SECONDS)
+                logger.debug("job %s: waiting for %s", lease.job_id, missing)
                 return leases.park(lease, str(missing))
             cause = (
                 f"target: it needs {missing}, and none is attached; start tunery measurer on a "
@@ -161,32 +195,54 @@ class Worker:
         except Exception as error:
             logger.exception("job %s failed", lease.job_id)
             cause = f"internal error: {type(error).__name__}: {summary_of(error)}"
+        logger.info("job %s: failed: %s", lease.job_id, cause)
         return leases.commit(lease, Progress(error=cause))
 
     def _advance(self, lease: Lease) -> None:
-        leases = self._store.leases
+        leases, start = self._store.leases, time.monotonic()
+        job = self._store.jobs.get(lease.job_id)
+        target = self._tunings[job.id].target if job.id in self._tunings else self._target_of(job)
+        if measurer := self._workshop.measurer_for(target):
+            measurer.muster()
 
         def say_waiting() -> None:
             leases.set_waiting(lease, "the CPU, which another Tunery process is using")
 
-        with cpu_lock(self._settings.cpu_lock, self._abort, say_waiting):
-            start = time.monotonic()
-            job = self._store.jobs.get(lease.job_id)
-            if job.waiting_for:
-                leases.set_waiting(lease, None)
-            tuning = self._tuning(job)
+        times_here, asked_at = bool(measurer and measurer.shares_our_cpu), time.monotonic()
+        with cpu_lock(self._settings.cpu_lock, self._abort, say_waiting, shared=not times_here):
+            start += time.monotonic() - asked_at
             try:
-                progress = tuning.advance(lease, job, start)
+                progress = self._tuning(job, target).advance(lease, job, start)
             finally:
-                if measurer := self._workshop.measurer_for(tuning.target):
+                if measurer:
                     measurer.release()
-            progress.seconds = time.monotonic() - start
+            progress.seconds = time.monotonic() - start - (measurer.waited_s if measurer else 0)
             leases.commit(lease, progress)
+        ending = progress.error or ("finished" if progress.finished else "goes on")
+        done = len(progress.trials), progress.seconds, ending
+        logger.info("job %s: %d trials in %.1f s; %s", job.id, *done)
 
-    def _tuning(self, job: Job) -> WorkloadJob | ModelJob:
+    def _target_of(self, job: Job) -> ResolvedTarget:
+        """A job stays on the model of device on which it has begun."""
+        device = job.device if job.trials_done else None
+        target = self._workshop.resolve(
+            job.target, (device.model or "", device.threads) if device else None
+        )
+        if (
+            self._settings.tracker
+            and target.kind == "cpu"
+            and not target.attached
+            and job.trials != 0
+        ):
+            target = replace(target, device=None)  # a fleet's workers do not time on their own CPUs
+        if target.device is None and job.trials != 0 and device and device.model:
+            raise NoMeasurerError(f"a measurer with {device.model}, on which it has begun")
+        return target
+
+    def _tuning(self, job: Job, target: ResolvedTarget) -> WorkloadJob | ModelJob:
         if job.id not in self._tunings:
             kind = WorkloadJob if job.functions is None else ModelJob
-            tuning = kind(job, self._workshop.resolve(job.target), self._context)
+            tuning = kind(job, target, self._context)
             if len(self._tunings) >= JOBS_TAKING_TURNS:
                 self._tunings.pop(next(iter(self._tunings))).close()
             self._tunings[job.id] = tuning

@@ -13,8 +13,9 @@ from tunery.targets import HOST_CPU, TargetSpec, target_text
 from tunery.workers.compiler import Compiler
 from tunery.workers.inputs import INPUT_STYLES
 from tunery.workers.measurers.attached import Attached
-from tunery.workers.measurers.client import LocalMeasurer, Measurer
-from tunery.workers.messages import ResolvedTarget, TaskSpec, Timing, Verdict
+from tunery.workers.measurers.client import LocalMeasurer
+from tunery.workers.measurers.team import Team
+from tunery.workers.messages import DeviceInfo, ResolvedTarget, TaskSpec, Timing, Verdict
 from tunery.workers.processes import (
     ChildCrashedError,
     ChildError,
@@ -33,6 +34,10 @@ NUMPY_TIMEOUT = 5
 EMULATOR_TIMEOUT = 120
 
 
+def _is_like(device: DeviceInfo, model: str, threads: int) -> bool:
+    return device.model == model and (device.kind != "cpu" or device.threads == threads)
+
+
 class Workshop:
     """TVM starts loading as soon as this is made. Setting `abort` makes its calls raise."""
 
@@ -40,6 +45,7 @@ class Workshop:
         self._settings = settings
         self.abort = abort or threading.Event()
         self._start()
+        self.attached = Attached(self._parent, settings)
 
     def _start(self) -> None:
         threads = self._settings.threads
@@ -47,11 +53,11 @@ class Workshop:
         self.pool = Pool(self._parent, min(threads, MAX_BUILD_PROCESSES), BUILD_MEMORY_BYTES)
         self.measurer = LocalMeasurer(self._parent, threads)
         self._qemu = LocalMeasurer(self._parent, 1, "hexagon")
-        self.attached = Attached(self._parent, self._settings)
 
     def restart(self) -> None:
         self.close()
         self._start()
+        self.attached.parent = self._parent
 
     def close(self) -> None:
         self._parent.close()
@@ -80,8 +86,11 @@ class Workshop:
         """Run `module:function` in a disposable process, under limits."""
         return call_once(self._parent, function, *arguments, timeout=timeout, memory_limit=memory)
 
-    def resolve(self, target: TargetSpec) -> ResolvedTarget:
-        attached = [] if target == HOST_CPU else self.attached.devices()
+    def resolve(self, target: TargetSpec, like: tuple[str, int] | None = None) -> ResolvedTarget:
+        """`like` is the model and thread count that an attached device must have."""
+        on_own_cpu = target == HOST_CPU and not self._settings.tracker
+        attached = [] if on_own_cpu else self.attached.devices()
+        attached = [d for d in attached if like is None or _is_like(d, *like)]
         try:
             resolved: ResolvedTarget = call_once(
                 self._parent,
@@ -99,12 +108,12 @@ class Workshop:
             return replace(resolved, emulator_lacks=lacks)
         return replace(resolved, device=self._qemu.device)
 
-    def measurer_for(self, target: ResolvedTarget) -> Measurer | None:
+    def measurer_for(self, target: ResolvedTarget) -> LocalMeasurer | Team | None:
         if target.device is None:
             return None
-        if target.device.timing == Timing.EMULATED:
-            return self._qemu
-        return self.measurer if target.kind == "cpu" else self.attached.measurer_of(target.device)
+        if target.attached:
+            return self.attached.team_of(target.device)
+        return self._qemu if target.device.timing == Timing.EMULATED else self.measurer
 
     def emulate(self, spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
         """The host emulator's verdict on a GPU kernel, or why it has none."""

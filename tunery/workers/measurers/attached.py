@@ -1,53 +1,142 @@
-"""The measurers that a worker did not start itself."""
+"""The measurers that a worker did not start itself: on this machine, listed, or on the tracker."""
 
 import logging
+import math
+import socket
+import threading
+import time
+from typing import TYPE_CHECKING
 
+from tunery.fleet.registry import Entry, Tracker, this_machine
 from tunery.settings import Settings
 from tunery.workers.measurers import directory
 from tunery.workers.measurers.client import AttachedMeasurer, MeasurerError, MeasurerLostError
+from tunery.workers.measurers.team import Post, Team
 from tunery.workers.messages import Address, DeviceInfo
 from tunery.workers.processes import WarmParent
 
+if TYPE_CHECKING:
+    from tunery.db.devices import Devices
+
 logger = logging.getLogger(__name__)
+
+# A measurer that is still connected to the tracker, but has not beaten for this long, is frozen.
+FROZEN_SECONDS = 10
+# Each look leaves a connection in the backlog of a measurer that is busy.
+REACHABLE_FOR_SECONDS = 5
 
 
 class Attached:
+    """`report` may be called from any thread, and the rest from the worker's."""
+
     def __init__(self, parent: WarmParent, settings: Settings) -> None:
-        self._parent = parent
+        self.parent = parent
+        self.health: Devices | None = None
         self._settings = settings
-        self._measurers: dict[Address, AttachedMeasurer] = {}
+        self._secret = settings.fleet_key
+        self._lock = threading.Lock()
+        self._entries: dict[str, tuple[Entry, float]] = {}  # with when its beat last changed
+        self._tracker_answers = True
+        self._reached_at: dict[Address, float] = {}
+        self._described: dict[Address, DeviceInfo] = {}
+        self._teams: dict[DeviceInfo, Team] = {}
         self._offered: set[Address] = set()
 
     def has_newcomer(self) -> bool:
         """Whether one has come up that the jobs now waiting were not offered."""
-        now = set(self._reachable())
+        now = {*self._untracked(), *(post.address for post in self._usable(self._tracked()))}
         new, self._offered = now - self._offered, now
         return bool(new)
 
-    def _reachable(self) -> list[Address]:
+    def devices(self) -> list[DeviceInfo]:
+        """Those off the tracker are asked afresh: another GPU may have taken over an address."""
+        self._described = dict(filter(None, map(self._describe, self._untracked())))
+        posts = self._usable(self._posts())
+        self._offered &= {post.address for post in posts}
+        return list(dict.fromkeys(post.device for post in posts))
+
+    def team_of(self, device: DeviceInfo) -> Team:
+        def muster() -> list[Post]:
+            self._reached_at.clear()
+            self.report()
+            return self._usable([post for post in self._posts() if post.device == device])
+
+        if device not in self._teams or self._teams[device].parent is not self.parent:
+            self._teams[device] = Team(self.parent, device, muster, self.health)
+        return self._teams[device]
+
+    def report(self, own_cpu: DeviceInfo | None = None) -> None:
+        """Tell the store which devices are there."""
+        from tunery.db.devices import Sighting
+
+        sightings = [
+            Sighting(p.name, p.instance, p.device, _text(p.address), self._reaches(p.address))
+            for p in self._posts()
+            if p.instance in self._entries or self._reaches(p.address)
+        ]
+        if own_cpu:
+            sightings.append(Sighting(socket.gethostname(), "own", own_cpu, None))
+        if self.health and sightings:
+            self.health.saw(sightings)
+
+    def _posts(self) -> list[Post]:
+        described = self._described.items()
+        untracked = [Post(_text(at), _text(at), at, device, False) for at, device in described]
+        return untracked + self._tracked()
+
+    def _usable(self, posts: list[Post]) -> list[Post]:
+        set_aside = self.health.instances_set_aside() if self.health and posts else set()
+        return [p for p in posts if p.instance not in set_aside and self._reaches(p.address)]
+
+    def _reaches(self, address: Address) -> bool:
+        if time.monotonic() > self._reached_at.get(address, -math.inf) + REACHABLE_FOR_SECONDS:
+            if not directory.is_reachable(address):
+                return False
+            self._reached_at[address] = time.monotonic()
+        return True
+
+    def _untracked(self) -> list[Address]:
         settings = self._settings
-        key = settings.measurer_key.get_secret_value().strip() if settings.measurer_key else ""
-        listed = [Address(host, port, key) for host, port in settings.measurers]
+        listed = [Address(host, port, self._secret) for host, port in settings.measurers]
         return list(filter(directory.is_reachable, [*directory.announced(settings.home), *listed]))
 
-    def devices(self) -> list[DeviceInfo]:
-        """Each is asked afresh: another GPU may have taken over an address."""
-        self._measurers.clear()
-        reachable = self._reachable()
-        self._offered &= set(reachable)
-        for address in reachable:
-            measurer = AttachedMeasurer(self._parent, address)
-            try:
-                measurer.device  # noqa: B018 (asks, and keeps the answer)
-                self._measurers[address] = measurer
-            except (MeasurerError, MeasurerLostError) as error:
-                cause = (
-                    "its key is another" if "cannot find server" in str(error).lower() else error
-                )
-                logger.warning("%s:%d is of no use as a measurer: %s", *address[:2], cause)
-            finally:
-                measurer.release()
-        return [measurer.device for measurer in self._measurers.values()]
+    def _describe(self, address: Address) -> tuple[Address, DeviceInfo] | None:
+        measurer = AttachedMeasurer(self.parent, address)
+        try:
+            return address, measurer.device
+        except (MeasurerError, MeasurerLostError) as error:
+            cause = "its key is another" if "cannot find server" in str(error).lower() else error
+            logger.warning("%s is of no use as a measurer: %s", _text(address), cause)
+            return None
+        finally:
+            measurer.release()
 
-    def measurer_of(self, device: DeviceInfo) -> AttachedMeasurer:
-        return next(measurer for measurer in self._measurers.values() if measurer.device == device)
+    def _tracked(self) -> list[Post]:
+        if self._settings.tracker is None:
+            return []
+        with self._lock:
+            self._ask_tracker(self._settings.tracker)
+            heard_since = time.monotonic() - FROZEN_SECONDS if self._tracker_answers else -math.inf
+            entries = [entry for entry, at in self._entries.values() if at > heard_since]
+        return [
+            Post(e.name, e.instance, e.address(self._secret), e.device, e.machine == this_machine())
+            for e in sorted(entries, key=lambda entry: entry.name)
+        ]
+
+    def _ask_tracker(self, address: tuple[str, int]) -> None:
+        """While it is away, the measurers that it last listed stay in use."""
+        try:
+            with Tracker(address, self._secret) as tracker:
+                listed = tracker.entries()
+        except OSError as error:
+            if self._tracker_answers:
+                logger.warning("no tracker at %s:%d: %s", *address, error)
+            self._tracker_answers = False
+            return
+        heard = dict(self._entries.values())
+        self._entries = {e.instance: (e, heard.get(e, time.monotonic())) for e in listed}
+        self._tracker_answers = True
+
+
+def _text(address: Address) -> str:
+    return f"{address.host}:{address.port}"

@@ -1,7 +1,9 @@
 """The worker's handle on a measurer: one that it starts itself, or one that runs elsewhere."""
 
 import secrets
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,15 @@ from typing import Any
 from tunery.errors import TuneryError
 from tunery.workers.measurers.directory import is_reachable
 from tunery.workers.messages import Address, DeviceInfo, Verdict
-from tunery.workers.processes import Child, ChildError, WarmParent
+from tunery.workers.processes import AbortedError, Child, ChildError, WarmParent
 
 _CLIENT = "tunery.workers.measurers.rpc_client"
 
 # The measurer limits each kernel's time itself. This is for a measurer that has stopped answering.
 RUNS_PER_CALL = 64
 TRANSFER_SECONDS = 120
+# After this long with no answer, and again as often, it looks whether the measurer is still there.
+LOOK_SECONDS = 3
 
 
 class MeasurerError(TuneryError):
@@ -28,7 +32,7 @@ class MeasurerLostError(Exception):
 
 class Measurer(ABC):
     def __init__(self, parent: WarmParent) -> None:
-        self._client = Child(parent)
+        self._client = Child(parent, watch=self._watch)
 
     @abstractmethod
     def release(self) -> None:
@@ -40,6 +44,9 @@ class Measurer(ABC):
     @abstractmethod
     def _recover(self) -> None:
         """A call has failed, or was abandoned."""
+
+    def _watch(self) -> None:  # noqa: B027
+        """A call is waiting."""
 
     @cached_property
     def device(self) -> DeviceInfo:
@@ -79,12 +86,17 @@ class Measurer(ABC):
 
 
 class LocalMeasurer(Measurer):
+    size, shares_our_cpu, waited_s = 1, True, 0.0
+
     def __init__(self, parent: WarmParent, threads: int, device: str = "host") -> None:
         super().__init__(parent)
         self._start = f"tunery.workers.measurers.{device}:start"
         self._threads = threads
         self._server = Child(parent)
         self._serving: Address | None = None
+
+    def muster(self) -> None:
+        """It starts when it is first called."""
 
     def release(self) -> None:
         """No one else can use it, so the session stays."""
@@ -104,25 +116,48 @@ class LocalMeasurer(Measurer):
 
 
 class AttachedMeasurer(Measurer):
-    def __init__(self, parent: WarmParent, address: Address) -> None:
+    def __init__(
+        self, parent: WarmParent, address: Address, device: DeviceInfo | None = None
+    ) -> None:
+        """With `device`, it counts as lost if another has taken over the address."""
         super().__init__(parent)
         self.address = address
+        self.on_long_wait: Callable[[], None] = lambda: None
+        self._expected = device
+        self._dismissed = False
+        self._next_look = 0.0
+
+    def open_session(self) -> None:
+        """Returns once the measurer has served those who came first."""
+        if self._call("describe", limit=TRANSFER_SECONDS) != self._expected:
+            self.release()
+            raise MeasurerLostError
+
+    def dismiss(self) -> None:
+        """Makes a call that another thread waits for raise."""
+        self._dismissed = True
 
     def release(self) -> None:
         """End the session: a measurer takes one at a time, and other workers may be waiting."""
         self._client.close()
 
     def _address(self) -> Address:
+        self._next_look = time.monotonic() + LOOK_SECONDS
         return self.address
 
     def _attempt(self, function: str, arguments: tuple[object, ...], limit: float) -> Any:
-        """Another GPU may have taken over the address since the last session."""
-        is_new_session = function != "describe" and not self._client.calls
-        if is_new_session and super()._attempt("describe", (), 0) != self.device:
-            self.release()
-            raise MeasurerLostError
+        if function != "describe" and not self._client.calls:
+            self.open_session()
         return super()._attempt(function, arguments, limit)
 
+    def _watch(self) -> None:
+        if self._dismissed:
+            raise AbortedError
+        if time.monotonic() > self._next_look:
+            self.on_long_wait()
+            if not is_reachable(self._address()):
+                raise MeasurerLostError
+
     def _recover(self) -> None:
-        if not is_reachable(self.address):
+        if not self._dismissed and not is_reachable(self.address):
             raise MeasurerLostError

@@ -46,6 +46,8 @@ def _judge(address: Address, function: str, cases: Path, limit: float, *rest: ob
         answer = json.loads(_call(address, function, cases.name, limit, *rest))
     except ConnectionError:
         code = _call(address, "last_exit")
+        if code in (0, -signal.SIGKILL):
+            raise  # the server or the session was ended from outside, and the kernel may be right
         if code == -signal.SIGALRM:
             return Verdict(TrialStatus.TIMED_OUT, f"the kernel did not return within {limit:.3g} s")
         return Verdict(TrialStatus.CRASHED, f"the kernel crashed: {describe_exit(code)}")

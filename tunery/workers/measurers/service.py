@@ -54,10 +54,10 @@ class _Service:
         self._serial = itertools.count()
 
     def note_exit(self, code: int) -> None:
-        self._last_exit = code
+        self._last_exit = code or self._last_exit  # another worker's session may come between
 
     def last_exit(self) -> int:
-        """How the previous session ended: its client saw only that the connection closed."""
+        """How the last session to fail ended: its client saw only that the connection closed."""
         return self._last_exit
 
     def describe(self) -> str:

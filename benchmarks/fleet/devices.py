@@ -1,0 +1,61 @@
+"""Trials a second with one simulated device and with four. See `simulated`."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from benchmarks.tuners import ENVIRONMENT
+from tunery.db.store import Store
+from tunery.jobs import JobRequest
+from tunery.settings import Settings
+from tunery.workers.worker import Worker
+from tunery.workers.workshop import Workshop
+
+WORKLOAD = {"op": "matmul", "m": 128, "n": 192, "k": 160}
+
+
+@contextlib.contextmanager
+def started(ready: str, *command: object) -> Iterator[re.Match[str]]:
+    words = [sys.executable, "-m", *map(str, command)]
+    with subprocess.Popen(words, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(filter(None, (re.search(ready, line) for line in process.stderr or ())))
+        finally:
+            process.terminate()
+
+
+def trials_a_second(devices: int, delay: float, seconds: float) -> float:
+    with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as stack:
+        [tracker] = stack.enter_context(
+            started(r"Tracking at (.*)", "tunery", "tracker", "--port", 0)
+        ).groups()
+        for _ in range(devices):
+            simulated = "benchmarks.fleet.simulated", delay, home, "--tracker", tracker
+            stack.enter_context(started("listed on", *simulated))
+        settings = Settings(home=Path(home), database_url=None, tracker=tracker, measurer_key=None)
+        store, workshop = (
+            stack.enter_context(contextlib.closing(p(settings))) for p in (Store, Workshop)
+        )
+        job = store.jobs.submit(JobRequest(workload=WORKLOAD, seconds=seconds, trials=100_000))
+        Worker(store, workshop, settings).run_job(job.id)
+        job = store.jobs.get(job.id)
+        assert job.state == "succeeded" and job.finished_at, job
+        return job.trials_done / (job.finished_at - job.created_at).total_seconds()
+
+
+def main(delay: float = 1.0, seconds: float = 60) -> None:
+    """One job on one worker, from submission to end. Every call to a device takes `delay`."""
+    one, four = (trials_a_second(devices, delay, seconds) for devices in (1, 4))
+    typer.echo(f"Devices simulated by a fixed delay of {delay:g} s, in trials a second:")
+    typer.echo(
+        f"one gives {one:.2f} and four give {four:.2f}, which is {four / one:.1f} times as many."
+    )
+
+
+typer.run(main)

@@ -1,0 +1,89 @@
+"""Whose turn it is, and what happens when a message or a worker is lost."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.db.steps import begun, winning
+from tests.support import request, wait_until
+from tunery.db.leases import Lease
+from tunery.db.store import Store
+from tunery.errors import ConflictError, InvalidError
+
+
+def test_the_highest_priority_goes_first_and_equals_take_turns(store):
+    low, first, second = (store.jobs.submit(request(priority=p)).id for p in (-1, 5, 5))
+    turns = []
+    for _ in range(4):
+        lease = Lease(store.leases.next_in_turn()[0], "mine")
+        store.leases.take(lease)
+        store.leases.release(lease)
+        turns.append(lease.job_id)
+    assert turns == [first, second] * 2
+    assert all(store.leases.take(Lease(job_id, "others")) for job_id in (first, second))
+    assert store.leases.next_in_turn() == [low], "a spare worker does not stand idle"
+
+
+def test_a_job_is_called_once_and_again_only_when_its_message_may_be_lost(store):
+    job = store.jobs.submit(request())
+    with ThreadPoolExecutor(4) as executor:
+        calls = list(executor.map(lambda _: store.leases.call_next(), range(8)))
+    assert list(filter(None, calls)) == [(job.id, 0)]
+
+    store.leases.seconds = 0.01
+    other = store.jobs.submit(request())
+    assert store.leases.call_next() == (other.id, 0) == wait_until(store.leases.call_next)
+
+
+def test_a_turn_that_is_delivered_twice_is_taken_once(store):
+    job = store.jobs.submit(request())
+    _, turn = store.leases.call_next()
+    lease = Lease(job.id, "mine")
+    assert store.leases.take(lease, turn)
+    store.leases.release(lease)
+    assert not store.leases.take(lease, turn)
+    assert store.leases.call_next() == (job.id, turn + 1)
+
+
+def test_a_slice_that_kills_three_workers_fails_its_job(store):
+    store.leases.seconds = 0.01
+
+    def take_over(name):
+        wait_until(lambda: store.leases.next_in_turn())
+        return store.leases.take(lease := Lease(first.job_id, f"{name} token")) and lease
+
+    first, _ = begun(store)
+    take_over("a:1")
+    store.leases.commit(take_over("b:2"), winning(1.0))  # the count starts again
+    assert take_over("c:3")
+    store.leases.release(take_over("d:4"), died=True)
+    job = store.jobs.get(first.job_id)
+    assert (job.state, job.best.latency_s) == ("failed", 1.0)
+    assert "after 1 trials has cost 3 workers" in job.error and "d:4 lost its build" in job.error
+
+
+def test_two_jobs_may_write_the_first_record_at_once(store):
+    leases = [begun(store, token=str(n))[0] for n in range(4)]
+    with ThreadPoolExecutor(4) as executor:
+        list(executor.map(store.leases.commit, leases, map(winning, (1.0, 2.0, 3.0, 4.0))))
+    assert store.jobs.totals().trials == 4
+
+
+def test_an_idempotency_key_gives_one_job(store):
+    with ThreadPoolExecutor(6) as executor:
+        jobs = executor.map(lambda _: store.jobs.submit(request(), None, "key\0"), range(6))
+    assert len({job.id for job in jobs}) == sum(store.jobs.totals().jobs.values()) == 1
+    with pytest.raises(ConflictError, match="used for another request"):
+        store.jobs.submit(request(seed=1), None, "key\0")
+
+
+def test_limits_on_budgets(settings):
+    jobs = Store(settings.model_copy(update={"max_trials": 10, "max_seconds": 20})).jobs
+    assert [jobs.submit(request(**b)).seconds for b in ({}, {"trials": 10}, {"seconds": 5})] == [
+        20,
+        20,
+        5,
+    ]
+    for name, value in (("trials", 11), ("seconds", 21)):
+        with pytest.raises(InvalidError, match=f"{name}: the limit here is {value - 1} "):
+            jobs.submit(request(**{name: value}))

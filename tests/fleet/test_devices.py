@@ -1,0 +1,144 @@
+"""One job on several devices, which are simulated: see `benchmarks.fleet.simulated`."""
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from tests.fleet.composed import ROOT
+from tests.fleet.servers import Part, free_port
+from tests.support import SMALL_MATMUL, TUNERY, request, wait_until
+from tunery.fleet.registry import Tracker
+from tunery.settings import Settings
+from tunery.workers.measurers import attached, rpc_client
+from tunery.workers.worker import Worker
+from tunery.workers.workshop import Workshop
+
+KEY = "a-key-of-enough-length"
+NAMES = "a", "b", "c"
+
+
+@pytest.fixture(scope="module")
+def devices(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("devices"), free_port()
+    variables = os.environ | {"TUNERY_TRACKER": f"127.0.0.1:{port}", "TUNERY_MEASURER_KEY": KEY}
+    with contextlib.ExitStack() as stack:
+
+        def start(name, ready, *command):
+            (folder / name).mkdir()
+            # The kernel may hang up on a whole process group if one of its members is stopped.
+            options = {"env": variables, "cwd": ROOT, "start_new_session": True}
+            part = Part(command, folder / name / "output", ready, **options)
+            return stack.enter_context(contextlib.closing(part))
+
+        start("tracker", "Tracking", *TUNERY, "tracker", "--port", port)
+        simulated = sys.executable, "-m", "benchmarks.fleet.simulated", 0.25
+        parts = {n: start(n, "listed on", *simulated, folder / n, "--name", n) for n in NAMES}
+        for part in parts.values():
+            part.await_ready()
+        yield SimpleNamespace(folder=folder, tracker=("127.0.0.1", port), parts=parts)
+
+
+@pytest.fixture
+def settings(tmp_path, devices):
+    for name, file in itertools.product(NAMES, ("calls", "slow", "broken")):
+        (devices.folder / name / file).unlink(missing_ok=True)
+    return Settings(home=tmp_path, tracker=devices.tracker, measurer_key=KEY, slice_seconds=0.5)
+
+
+@pytest.fixture
+def workshop(settings):
+    with contextlib.closing(Workshop(settings)) as workshop:
+        yield workshop
+
+
+def tune(store, workshop, settings, trials, rows=37):
+    worker = Worker(store, workshop, settings)
+    workshop.attached.report()
+    worker.run_job(
+        job_id := store.jobs.submit(request(SMALL_MATMUL | {"m": rows}, trials=trials)).id
+    )
+    job = store.jobs.get(job_id)
+    assert (job.state, job.trials_done, job.best.verified) == ("succeeded", trials, True)
+    assert not [
+        trial for trial in store.jobs.trials(job_id, 99) if trial.status in ("wrong", "crashed")
+    ]
+    workshop.attached.report()
+    return {device.name: device for device in store.devices.all()}
+
+
+def calls_of(devices, name):
+    return [tuple(map(float, line.split())) for line in (devices.folder / name / "calls").open()]
+
+
+def overlap(*spans):
+    return max(start for start, _ in spans) < min(end for _, end in spans)
+
+
+def test_a_job_uses_every_device_at_once_and_builds_meanwhile(store, workshop, settings, devices):
+    builds, call = [], workshop.pool.call
+
+    def noting(function, *arguments, **options):
+        start, result = time.time(), call(function, *arguments, **options)
+        builds.extend([(start, time.time())] * function.endswith(":build"))
+        return result
+
+    workshop.pool.call = noting
+    patient = settings.model_copy(update={"slice_seconds": 30})
+    assert {device.state for device in tune(store, workshop, patient, 16).values()} == {"ready"}
+    calls = [calls_of(devices, name) for name in NAMES]
+    assert any(overlap(*spans) for spans in itertools.product(*calls))
+    assert any(overlap(*spans) for spans in itertools.product(builds, itertools.chain(*calls)))
+
+
+def test_two_workers_share_the_devices(store, workshop, settings):
+    with contextlib.closing(Workshop(settings)) as second, ThreadPoolExecutor() as threads:
+        jobs = [
+            threads.submit(tune, store, w, settings, 5, n)
+            for n, w in ((11, workshop), (12, second))
+        ]
+        assert all(job.result() for job in jobs)
+
+
+def test_a_device_whose_timings_drift_is_set_aside(store, workshop, settings, devices):
+    (devices.folder / "b" / "slow").touch()
+    patient = settings.model_copy(update={"slice_seconds": 30})
+    listed = tune(store, workshop, patient, 30)
+    assert [device.state for device in listed.values()] == ["ready", "set_aside", "ready"]
+    assert "takes 3.0 times as long" in listed["b"].reason
+
+
+def test_a_broken_device_is_set_aside_and_blames_no_kernel(store, workshop, settings, devices):
+    hasty = settings.model_copy(update={"slice_seconds": 0.01})
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(tune, store, workshop, hasty, 18)
+        wait_until(lambda: store.jobs.totals().trials)
+        (devices.folder / "c" / "broken").touch()
+    assert [device.state for device in job.result().values()] == ["ready", "ready", "set_aside"]
+    assert "known to be right" in job.result()["c"].reason
+
+
+def test_a_frozen_measurer_is_left_out_until_it_beats_again(workshop, devices, monkeypatch):
+    monkeypatch.setattr(attached, "FROZEN_SECONDS", 3)
+    [device] = workshop.attached.devices()
+    team = workshop.attached.team_of(device)
+    devices.parts["a"].process.send_signal(signal.SIGSTOP)
+    try:
+        wait_until(lambda: team.muster() or team.size == 2)
+    finally:
+        devices.parts["a"].process.send_signal(signal.SIGCONT)
+    wait_until(lambda: team.muster() or team.size == 3)
+
+
+def test_without_the_key_the_tracker_gives_nothing_to_use(devices):
+    with Tracker(devices.tracker, "another") as stranger, Tracker(devices.tracker, KEY) as member:
+        assert (stranger.entries(), stranger.strangers()) == ([], 3)
+        entry = member.entries()[0]
+    with pytest.raises(RuntimeError):
+        rpc_client.describe(entry.address("another"))

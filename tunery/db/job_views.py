@@ -1,0 +1,66 @@
+"""A job as users see it. Clients poll this, so it reads plain rows, and only what it shows."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Connection, Row, Select, select
+from sqlalchemy.orm import Session
+
+from tunery.db import functions
+from tunery.db.models import JobRow, SetupRow, TrialRow, WorkloadRow
+from tunery.jobs import Best, Device, Job, Timing
+from tunery.rewrites import is_rewrite
+from tunery.search.candidates import packs_ahead
+from tunery.targets import parse_target
+
+_AS_STORED = [name for name in Job.model_fields if name in JobRow.__table__.columns]
+
+JOBS: Select[*tuple[Any, ...]] = (
+    select(*(JobRow.__table__.columns[name] for name in _AS_STORED))
+    .add_columns(JobRow.workload_request, JobRow.best_trial_id, JobRow.best_latency_s)
+    .add_columns(SetupRow.target.label("built_for"), SetupRow.device, SetupRow.threads)
+    .add_columns(TrialRow.rule, TrialRow.knobs, TrialRow.trace, WorkloadRow.flops)
+    .add_columns(TrialRow.timing, TrialRow.verified, TrialRow.cause)
+    .outerjoin(JobRow.workload)
+    .outerjoin(JobRow.setup)
+    .outerjoin(JobRow.best_trial)
+)
+
+
+def views(connection: Connection, query: Select[*tuple[Any, ...]], **values: object) -> list[Job]:
+    """`query` is `JOBS`, narrowed."""
+    return [_view(connection, row) for row in connection.execute(query, values).all()]
+
+
+def _view(connection: Connection, row: Row[*tuple[Any, ...]]) -> Job:
+    fields = dict(zip(_AS_STORED, row, strict=False))
+    fields |= {"workload": row.workload_request, "target": parse_target(row.target)}
+    best = _best(row) if row.rule else None
+    if row.workload_request["op"] == "model":
+        with Session(connection) as session:
+            rows = functions.rows_of(session, row.id)
+            best = functions.total(rows, row.workload_request["prepack"])
+            fields["functions"] = functions.reports(rows)
+    device = None
+    if row.built_for:
+        device = Device(
+            model=row.device or None, threads=row.threads, target=json.loads(row.built_for)
+        )
+    return Job(**fields, best=best, device=device)
+
+
+def _best(row: Row[*tuple[Any, ...]]) -> Best:
+    latency_s, packets = Timing(row.timing).seconds_and_packets(row.best_latency_s)
+    return Best(
+        latency_s=latency_s,
+        gflops=row.flops / latency_s / 1e9 if latency_s else None,
+        packets=packets,
+        timing=row.timing,
+        verified=row.verified,
+        unverified_because=None if row.verified else row.cause,
+        packs_ahead=packs_ahead(row.trace or ""),
+        rewrite=is_rewrite(row.trace or ""),
+        rule=row.rule,
+        knobs=row.knobs,
+        trial_id=row.best_trial_id,
+    )

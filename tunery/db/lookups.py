@@ -1,0 +1,57 @@
+"""Best records, one by one."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+from sqlalchemy import bindparam, select
+
+from tunery.db.engine import Reader
+from tunery.db.models import RecordRow, SetupRow, TrialRow, WorkloadRow
+from tunery.jobs import Timing
+
+
+class Record(BaseModel):
+    trial_id: int
+    job_id: str = Field(description="The job that found it.")
+    title: str
+    structural_hash: str = Field(description="Its function's, as in a log.")
+    kind: str
+    device: str | None
+    threads: int
+    timing: Timing
+    latency_s: float | None
+    gflops: float | None
+    packets: int | None
+    verified: bool
+    rule: str
+
+
+_PAGE = (
+    select(RecordRow.trial_id, RecordRow.timing, RecordRow.latency_s)
+    .add_columns(WorkloadRow.title, WorkloadRow.structural_hash, WorkloadRow.flops)
+    .add_columns(SetupRow.kind, SetupRow.device, SetupRow.threads)
+    .add_columns(TrialRow.job_id, TrialRow.verified, TrialRow.rule)
+    .join(RecordRow.workload)
+    .join(RecordRow.trial)
+    .join(SetupRow, SetupRow.id == RecordRow.setup_id)
+    .where(RecordRow.trial_id > bindparam("after"))
+    .order_by(RecordRow.trial_id)
+    .limit(bindparam("count"))
+)
+_OF_FUNCTION = _PAGE.where(WorkloadRow.structural_hash == bindparam("hash"))
+
+
+def best_records(
+    reader: Reader, structural_hash: str | None, limit: int, after: int
+) -> list[Record]:
+    query = _PAGE if structural_hash is None else _OF_FUNCTION
+    values = {"hash": structural_hash, "count": limit, "after": after}
+    rows = reader.read(lambda connection: connection.execute(query, values).mappings().all())
+    return [_record(dict(row)) for row in rows]
+
+
+def _record(row: dict[str, Any]) -> Record:
+    latency_s, packets = Timing(row["timing"]).seconds_and_packets(row["latency_s"])
+    gflops = row.pop("flops") / latency_s / 1e9 if latency_s else None
+    row |= {"latency_s": latency_s, "device": row["device"] or None}
+    return Record(**row, packets=packets, gflops=gflops)

@@ -1,0 +1,1 @@
+"""What only a fleet needs: the queue on Redis, the tracker, and looking after a measurer."""

@@ -1,0 +1,230 @@
+"""All the attached measurers of one device model, used as one. A call goes to any that is free."""
+
+import contextlib
+import logging
+import statistics
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from tunery.workers.measurers.client import AttachedMeasurer, MeasurerError, MeasurerLostError
+from tunery.workers.messages import Address, DeviceInfo, TrialStatus, Verdict
+from tunery.workers.processes import POLL_SECONDS, AbortedError, WarmParent, WarmParentLostError
+
+if TYPE_CHECKING:
+    from tunery.db.devices import Devices
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# A device has drifted once this many timings in a row of the same kernel take this much longer
+# than on the others.
+DRIFT_TIMINGS = 4
+DRIFT_FACTOR = 1.5
+
+
+class Post(NamedTuple):
+    name: str
+    instance: str
+    address: Address
+    device: DeviceInfo
+    on_this_machine: bool
+
+    @property
+    def is_our_cpu(self) -> bool:
+        return self.on_this_machine and self.device.kind == "cpu"
+
+
+class _Member(NamedTuple):
+    post: Post
+    measurer: AttachedMeasurer
+
+
+class Team:
+    """It is mustered for a slice, and released after it. Calls may come from several threads.
+
+    A measurer serves one session at a time, and others wait their turn in its backlog. So each
+    member joins when it is free, and the slice starts with the first.
+    """
+
+    def __init__(
+        self,
+        parent: WarmParent,
+        device: DeviceInfo,
+        muster: Callable[[], list[Post]],
+        health: "Devices | None",
+    ) -> None:
+        self.parent, self.device = parent, device
+        self.size, self.shares_our_cpu, self.waited_s = 0, False, 0.0
+        self._muster, self._health = muster, health
+        self._changed = threading.Condition()
+        self._members: list[_Member] = []
+        self._idle: list[_Member] = []
+        self._joining: list[threading.Thread] = []
+        self._posts: list[Post] = []
+        self._served: set[str] = set()
+        self._everyone: list[_Member] = []
+        self._proven: tuple[Path, bytes] | None = None
+        self._paces: tuple[bytes, dict[str, list[float]]] = b"", {}
+
+    def muster(self) -> None:
+        posts = self._muster()
+        if not posts:
+            raise MeasurerLostError
+        # Builds would spoil a timing on this CPU, so it is used only if there is no other.
+        self._posts = [post for post in posts if not post.is_our_cpu] or posts[:1]
+        self.size, self.shares_our_cpu = len(self._posts), self._posts[0].is_our_cpu
+        self.waited_s = 0.0
+
+    def release(self) -> None:
+        for member in self._everyone:
+            member.measurer.dismiss()
+        for thread in self._joining:
+            thread.join()
+        for member in self._everyone:
+            member.measurer.release()
+        sound = [m.post.name for m in self._members if m.post.name in self._served]
+        self._members, self._idle, self._joining, self._everyone = [], [], [], []
+        self._posts, self._served = [], set()
+        if self._health and sound:
+            self._health.worked(sound)
+
+    def check(self, cases: Path, limit: float, binary: bytes) -> Verdict:
+        verdict = self._judge(cases, limit, lambda m: m.measurer.check(cases, limit, binary))
+        if verdict.ok:
+            self._proven = cases, binary
+        return verdict
+
+    def measure(self, cases: Path, limit: float, binary: bytes, pacer: bytes | None) -> Verdict:
+        def measure(member: _Member) -> Verdict:
+            verdict = member.measurer.measure(cases, limit, binary, pacer)
+            if pacer and verdict.pacer_s:
+                self._watch_drift(member, pacer, verdict.pacer_s)
+            return verdict
+
+        return self._judge(cases, limit, measure)
+
+    def race(self, cases: Path, limit: float, seconds: float, binaries: list[bytes]) -> list[float]:
+        """A race also fails by a kernel's fault, so that is not held against the device."""
+        while True:
+            with self._any_member() as member:
+                return member.measurer.race(cases, limit, seconds, binaries)
+
+    def _judge(self, cases: Path, limit: float, call: Callable[[_Member], Verdict]) -> Verdict:
+        """A device is at fault if another succeeds where it failed, or it fails a proven kernel."""
+        failures: list[tuple[_Member, MeasurerError]] = []
+        while True:
+            with self._any_member(failures[-1][1] if failures else None) as member:
+                try:
+                    verdict = call(member)
+                except MeasurerError as error:
+                    failures.append((member, error))
+                    self._drop(member)
+                    continue
+                suspect = verdict.status in (TrialStatus.WRONG, TrialStatus.CRASHED)
+                if suspect and (cause := self._fails_proven(member, cases, limit)):
+                    self._blame(member, f"on a kernel that is known to be right, {cause}")
+                    continue
+                for failed, failure in failures:
+                    self._blame(failed, str(failure))
+                return verdict
+
+    def _fails_proven(self, member: _Member, cases: Path, limit: float) -> str | None:
+        if not self._proven or self._proven[0] != cases:
+            return None
+        verdict = member.measurer.check(cases, limit, self._proven[1])
+        return verdict.cause if verdict.status != TrialStatus.TIMED_OUT else None
+
+    def _watch_drift(self, member: _Member, pacer: bytes, seconds: float) -> None:
+        with self._changed:
+            if self._paces[0] != pacer:
+                self._paces = pacer, defaultdict(list)
+            paces = self._paces[1]
+            own = paces[member.post.instance] = [*paces[member.post.instance], seconds][
+                -DRIFT_TIMINGS:
+            ]
+            others = [t for m in self._members if m != member for t in paces[m.post.instance]]
+        if min(len(own), len(others)) < DRIFT_TIMINGS:
+            return
+        if (ratio := min(own) / statistics.median(others)) > DRIFT_FACTOR:
+            reason = (
+                f"its timings drift: the same kernel takes {ratio:.1f} times as long as on others"
+            )
+            logger.warning("%s is set aside: %s", member.post.name, reason)
+            self._drop(member)
+            if self._health:
+                self._health.set_aside(member.post.name, reason)
+
+    @contextlib.contextmanager
+    def _any_member(self, if_none: Exception | None = None) -> Iterator[_Member]:
+        """If the member is lost, the block just ends, for its caller to try again."""
+        with self._changed:
+            if not self._everyone:
+                self._send_for_members()
+            start, is_first = time.monotonic(), not self._served
+            while not self._idle:
+                if self.parent.abort.is_set():
+                    raise AbortedError
+                if not self._members:
+                    raise if_none or MeasurerLostError
+                self._changed.wait(POLL_SECONDS)
+            member = self._idle.pop(0)
+            self._served.add(member.post.name)
+            if is_first:
+                self.waited_s = max(self.waited_s, time.monotonic() - start)
+        try:
+            yield member
+        except MeasurerLostError:
+            logger.warning("%s has gone", member.post.name)
+            self._drop(member)
+        finally:
+            self._make_idle(member)
+
+    def _send_for_members(self) -> None:
+        if not self._posts:
+            self.muster()
+        for post in self._posts:
+            member = _Member(post, AttachedMeasurer(self.parent, post.address, self.device))
+            self._everyone.append(member)
+            self._members.append(member)
+            self._joining.append(threading.Thread(target=self._join, args=[member], daemon=True))
+            self._joining[-1].start()
+
+    def _join(self, member: _Member) -> None:
+        try:
+            member.measurer.open_session()
+            member.measurer.on_long_wait = self._let_others_in
+            self._make_idle(member)
+        except MeasurerError as error:
+            self._blame(member, str(error))
+        except (MeasurerLostError, AbortedError, WarmParentLostError):
+            self._drop(member)
+
+    def _let_others_in(self) -> None:
+        """A call may be waiting for a session that another worker took after a kernel's crash.
+
+        That worker may in turn be waiting for one that is held idle here.
+        """
+        with self._changed:
+            for member in self._idle:
+                member.measurer.release()
+
+    def _make_idle(self, member: _Member) -> None:
+        with self._changed:
+            if member in self._members:
+                self._idle.append(member)
+            self._changed.notify_all()
+
+    def _drop(self, member: _Member) -> None:
+        with self._changed:
+            self._members = [each for each in self._members if each != member]
+
+    def _blame(self, member: _Member, cause: str) -> None:
+        logger.warning("%s has failed: %s", member.post.name, cause)
+        self._drop(member)
+        if self._health:
+            self._health.failed(member.post.name, cause)
