@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from tunery.models.model import Model
 from tunery.targets import HOST_CPU, TargetSpec, parse_target
 from tunery.workers.messages import Timing as Timing
 from tunery.workers.messages import TrialStatus as TrialStatus
@@ -40,6 +39,18 @@ class JobState(StrEnum):
         return self not in (JobState.QUEUED, JobState.RUNNING)
 
 
+class Budget(Fields):
+    """As in a job's request."""
+
+    trials: TrialCount | None = None
+    seconds: Seconds | None = None
+
+    def time_limit(self, for_a_model: bool) -> float | None:
+        if self.trials is not None or self.seconds is not None:
+            return self.seconds
+        return DEFAULT_MODEL_SECONDS if for_a_model else DEFAULT_SECONDS
+
+
 class JobRequest(Fields):
     """A job stops at the first budget reached. With neither it has 60 s, or a model 300 s."""
 
@@ -58,10 +69,8 @@ class JobRequest(Fields):
     priority: Priority = Field(0, description="The highest goes first.", exclude_if=operator.not_)
 
     @property
-    def time_budget(self) -> float | None:
-        if self.trials is not None or self.seconds is not None:
-            return self.seconds
-        return DEFAULT_MODEL_SECONDS if isinstance(self.workload, Model) else DEFAULT_SECONDS
+    def budget(self) -> Budget:
+        return Budget(trials=self.trials, seconds=self.seconds)
 
     def check_size(self, max_tensor_bytes: int) -> None:
         """Only TVM can tell the size of a TIR function, so that is checked when its job starts."""

@@ -1,5 +1,7 @@
 """Setting a process up. Those that make importing TVM cheaper must come before that import."""
 
+import atexit
+import gc
 import importlib.util
 import logging
 import os
@@ -11,6 +13,12 @@ from tunery.errors import TuneryError
 def log_to_stderr() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tunery").setLevel(logging.INFO)
+
+
+def collect_seldom() -> None:
+    """Python would walk the imported modules for garbage again and again, and twice on exit."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def require_fleet() -> None:

@@ -66,6 +66,16 @@ def _parse_name(name: str) -> TargetSpec | None:
     return None
 
 
+def target_name(target: TargetSpec) -> str:
+    """As a user would type it."""
+    if isinstance(target, dict):
+        key, _ = _SHORT_FORMS.get(target["kind"], ("", None))
+        short = f"{target['kind']}:{target[key]}" if key in target else str(target["kind"])
+        if _parse_name(short) == target:
+            return short
+    return target_text(target)
+
+
 def target_text(target: TargetSpec) -> str:
     """A text that is equal for equal targets, and that `parse_target` reads back."""
     return target if isinstance(target, str) else json.dumps(target, sort_keys=True)

@@ -9,6 +9,7 @@ import typer
 
 from tunery.cli import operating
 from tunery.cli.common import read_settings, reporting_errors
+from tunery.lean import collect_seldom
 
 if TYPE_CHECKING:
     from tunery.cli.desks import Desk
@@ -40,6 +41,7 @@ def main(
     ] = False,
 ) -> None:
     """Find fast, verified schedules for tensor operators, as logs that stock TVM applies."""
+    collect_seldom()
 
 
 @app.command()

@@ -22,7 +22,9 @@ def serve(
     from tunery.service import server
 
     def announce(url: str) -> None:
-        typer.echo(f"Tunery is serving on {url} (API reference: {url}/docs)", err=True)
+        typer.echo(
+            f"Tunery is serving on {url} (the dashboard; the API's reference is at /docs)", err=True
+        )
 
     log_to_stderr()
     with reporting_errors():

@@ -7,8 +7,8 @@ from pydantic_core import to_json
 from rich.console import Console
 from rich.text import Text
 
-from tunery.cli.snippets import snippet_for, snippet_for_model
 from tunery.jobs import Best, Device, FunctionReport, Job
+from tunery.snippets import snippet_for, snippet_for_model
 from tunery.workers.timing import format_time
 
 

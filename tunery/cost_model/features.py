@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
+from tunery.cost_model.feature_names import RULE_TRAITS
 from tunery.search.analysis import stages_of
 from tunery.search.candidates import Knobs
 from tunery.search.contraction import orientations
@@ -30,12 +31,11 @@ GROW_WITH_THE_WORKLOAD = [*range(16), *_BYTES_AND_LINES, STEPS]
 
 # A share of the workload below 2 to this power counts as none.
 NEGLIGIBLE = -12
-RULE_TRAITS = 48
 STAGE_TRAITS = 9
 
 
 class FeatureExtractor:
-    """Changing what this returns calls for a new `ranker.FEATURE_VERSION`.
+    """Changing what this returns calls for a new `ranker.FEATURE_VERSION`, and `FEATURE_NAMES`.
 
     Counts are given for each step of the unscheduled function, so that what the model learns on
     one size holds for another.

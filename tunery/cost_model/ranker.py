@@ -1,6 +1,7 @@
 """An XGBoost model that orders the candidates of one workload by speed."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tunery.cost_model.feature_names import FEATURE_NAMES
 from tunery.workloads.tensors import Array
 
 # Stored features and models of another version are left out of training and prediction.
@@ -88,6 +90,14 @@ class Ranker:
     def scores(self, features: Sequence[Array]) -> list[float]:
         """Higher is faster."""
         return [float(score) for score in self._booster.inplace_predict(np.stack(features))]
+
+    def importance(self) -> dict[str, float]:
+        """Each feature's share of the gain over all splits, the largest first."""
+        gains = self._booster.get_score(importance_type="total_gain")
+        whole, shares = sum(gains.values()), Counter[str]()
+        for place, gain in gains.items():
+            shares[FEATURE_NAMES[int(place.removeprefix("f"))]] += gain / whole
+        return dict(shares.most_common())
 
     def rank_correlation(self, group: Sequence[Example]) -> float:
         """Spearman's, between the predicted and the measured speeds of one workload."""

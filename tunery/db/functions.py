@@ -20,6 +20,7 @@ class FunctionChange:
     error: str | None = None
     workload_id: int | None = None
     untuned_s: float | None = None
+    rules: list[dict[str, Any]] | None = None
 
     def apply(self, row: FunctionRow) -> None:
         for column, value in vars(self).items():
@@ -52,6 +53,17 @@ def new_rows(functions: Sequence[dict[str, Any]]) -> list[FunctionRow]:
         FunctionRow(position=position, state=FunctionState.WAITING, **function)
         for position, function in enumerate(functions)
     ]
+
+
+def copied_rows(rows: Sequence[FunctionRow]) -> list[FunctionRow]:
+    """For a new job. One that could not even be loaded stays failed, as its TIR is gone."""
+    copies = []
+    for row in rows:
+        error = None if row.workload_id else row.error
+        kept = {name: getattr(row, name) for name in ("position", "name", "calls", "module")}
+        state = FunctionState.FAILED if error else FunctionState.WAITING
+        copies.append(FunctionRow(**kept, workload_id=row.workload_id, state=state, error=error))
+    return copies
 
 
 def adopt_records(session: Session, job: JobRow) -> None:

@@ -15,11 +15,12 @@ from tunery.db.engine import Reader
 from tunery.db.job_views import JOBS, views
 from tunery.db.models import JobRow, TrialRow, now
 from tunery.errors import BusyError, ConflictError, InvalidError, NotFoundError, brief
-from tunery.jobs import Job, JobRequest, JobState, Trial
+from tunery.jobs import Budget, Job, JobRequest, JobState, Trial
 from tunery.settings import Settings
-from tunery.targets import target_text
+from tunery.targets import TargetSpec, target_text
 
 UNFINISHED = JobRow.state.in_([JobState.QUEUED, JobState.RUNNING])
+_INHERITED = "title", "module", "target", "seed", "priority"
 _ONE_JOB = JOBS.where(JobRow.id == bindparam("id"))
 
 
@@ -66,28 +67,24 @@ class Jobs:
                 )
         return self.get(row.id) if row else None
 
-    def _seconds_allowed(self, request: JobRequest) -> float | None:
+    def _seconds_allowed(self, budget: Budget, for_a_model: bool) -> float | None:
         """A limit on seconds also holds for a job that gives only trials."""
         limits = {"trials": self._settings.max_trials, "seconds": self._settings.max_seconds}
         for name, limit in limits.items():
-            if limit and (getattr(request, name) or 0) > limit:
+            if limit and (getattr(budget, name) or 0) > limit:
                 raise InvalidError(f"the limit here is {limit:g} (TUNERY_MAX_{name.upper()})", name)
-        return min(filter(None, [request.time_budget, limits["seconds"]]), default=None)
+        return min(filter(None, [budget.time_limit(for_a_model), limits["seconds"]]), default=None)
 
     def _add(self, request: JobRequest, lease_token: str | None, key: str | None) -> Job:
         request.check_size(self._settings.max_tensor_bytes)
         workload = request.workload.model_dump(mode="json")
         row = JobRow(
-            id=uuid.uuid4().hex,
-            state=JobState.QUEUED,
             title=request.workload.title(),
             request_key=_key_of(request),
             module=workload.pop("module", None),
             functions=functions.new_rows(workload.pop("functions", [])),
             workload_request=workload,
             target=target_text(request.target),
-            trials=request.trials,
-            seconds=self._seconds_allowed(request),
             seed=request.seed,
             priority=request.priority,
             idempotency_key=key,
@@ -95,6 +92,24 @@ class Jobs:
         if lease_token:
             row.lease_token = lease_token
             row.lease_expires_at = now() + timedelta(seconds=self._settings.lease_seconds)
+        return self._queue(row, request.budget)
+
+    def tune_more(self, job_id: str, budget: Budget) -> Job:
+        """A new job for the same workload and target, which goes on from all that is stored."""
+        with self._sessions() as session:
+            earlier = job_row(session, job_id)
+            row = JobRow(
+                **{name: getattr(earlier, name) for name in _INHERITED},
+                request_key=f"more of {job_id}",
+                workload_request=earlier.workload_request
+                | ({"retune": True} if earlier.is_model else {}),
+                functions=functions.copied_rows(earlier.functions),
+            )
+        return self._queue(row, budget)
+
+    def _queue(self, row: JobRow, budget: Budget) -> Job:
+        row.id, row.state = uuid.uuid4().hex, JobState.QUEUED
+        row.trials, row.seconds = budget.trials, self._seconds_allowed(budget, row.is_model)
         with self._sessions.begin() as session:
             limit = self._settings.max_queued_jobs
             if session.scalars(select(func.count()).where(UNFINISHED)).one() >= limit:
@@ -129,14 +144,31 @@ class Jobs:
             wait_s=max(0, (now() - since).total_seconds()),
         )
 
-    def newest(self, state: JobState | None, limit: int, before: str | None) -> list[Job]:
+    def newest(
+        self,
+        state: JobState | None,
+        limit: int,
+        before: str | None,
+        search: str = "",
+        target: TargetSpec | None = None,
+    ) -> list[Job]:
         query = JOBS.order_by(JobRow.number.desc()).limit(limit)
         with self._sessions() as session:
             if state:
                 query = query.where(JobRow.state == state)
+            if target:
+                query = query.where(JobRow.target == target_text(target))
+            for word in search.split():
+                in_title = JobRow.title.icontains(word, autoescape=True)
+                query = query.where(in_title | (JobRow.id == word))
             if before:
                 query = query.where(JobRow.number < job_row(session, before, "before").number)
             return views(session.connection(), query)
+
+    def targets(self) -> list[str]:
+        """Those that jobs have asked for."""
+        with self._sessions() as session:
+            return list(session.scalars(select(JobRow.target).distinct().order_by(JobRow.target)))
 
     def cancel(self, job_id: str) -> Job:
         """Its committed trials and its best so far stay. Cancelling twice is harmless."""

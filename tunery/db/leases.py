@@ -8,6 +8,7 @@ Invariants:
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -56,6 +57,7 @@ class Progress:
     workload_id: int | None = None  # in a model, the function that they are for
     functions: dict[int, FunctionChange] = field(default_factory=dict)  # a model's, by position
     seconds: float = 0.0
+    time_split: dict[str, float] = field(default_factory=dict)
     speed_vs_numpy: float | None = None
     error: str | None = None
     finished: bool = False
@@ -150,7 +152,9 @@ class Leases:
     def commit(self, lease: Lease, progress: Progress) -> None:
         with self._holding(lease) as (session, job):
             job.seconds_used += progress.seconds
-            job.workers_lost = 0
+            split = Counter(job.time_split or {})
+            split.update(progress.time_split)
+            job.time_split, job.workers_lost = dict(split) or None, 0
             # Two jobs for one workload may each be about to write its first record.
             workload = select(WorkloadRow.id).filter_by(id=progress.workload_id or job.workload_id)
             session.execute(workload.with_for_update(key_share=True))

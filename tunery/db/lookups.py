@@ -26,7 +26,7 @@ class Record(BaseModel):
     rule: str
 
 
-_PAGE = (
+RECORDS = (
     select(RecordRow.trial_id, RecordRow.timing, RecordRow.latency_s)
     .add_columns(WorkloadRow.title, WorkloadRow.structural_hash, WorkloadRow.flops)
     .add_columns(SetupRow.kind, SetupRow.device, SetupRow.threads)
@@ -34,7 +34,9 @@ _PAGE = (
     .join(RecordRow.workload)
     .join(RecordRow.trial)
     .join(SetupRow, SetupRow.id == RecordRow.setup_id)
-    .where(RecordRow.trial_id > bindparam("after"))
+)
+_PAGE = (
+    RECORDS.where(RecordRow.trial_id > bindparam("after"))
     .order_by(RecordRow.trial_id)
     .limit(bindparam("count"))
 )
@@ -47,11 +49,11 @@ def best_records(
     query = _PAGE if structural_hash is None else _OF_FUNCTION
     values = {"hash": structural_hash, "count": limit, "after": after}
     rows = reader.read(lambda connection: connection.execute(query, values).mappings().all())
-    return [_record(dict(row)) for row in rows]
+    return [record_of(dict(row)) for row in rows]
 
 
-def _record(row: dict[str, Any]) -> Record:
+def record_of(row: dict[str, Any]) -> Record:
     latency_s, packets = Timing(row["timing"]).seconds_and_packets(row["latency_s"])
-    gflops = row.pop("flops") / latency_s / 1e9 if latency_s else None
-    row |= {"latency_s": latency_s, "device": row["device"] or None}
-    return Record(**row, packets=packets, gflops=gflops)
+    gflops = row["flops"] / latency_s / 1e9 if latency_s else None
+    shown = row | {"latency_s": latency_s, "device": row["device"] or None}
+    return Record(**shown, packets=packets, gflops=gflops)

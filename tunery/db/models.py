@@ -17,8 +17,11 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     UniqueConstraint,
+    text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+_UNTIMED = text("latency_s IS NULL")
 
 
 def now() -> datetime:
@@ -133,6 +136,7 @@ class JobRow(Base):
     trials_done: Mapped[int] = mapped_column(default=0)
     trials_failed: Mapped[int] = mapped_column(default=0)
     seconds_used: Mapped[float] = mapped_column(default=0.0)
+    time_split: Mapped[dict[str, Any] | None]  # seconds by phase; the rest went into preparing
     # No foreign key: trials refer to jobs, and SQLite cannot close such a cycle afterwards.
     best_trial_id: Mapped[int | None] = mapped_column(index=True)
     best_latency_s: Mapped[float | None]
@@ -177,6 +181,7 @@ class FunctionRow(Base):
     state: Mapped[str]
     error: Mapped[str | None]
     untuned_s: Mapped[float | None]
+    rules: Mapped[list[dict[str, Any]] | None] = mapped_column(deferred=True)
     best_trial_id: Mapped[int | None] = mapped_column(ForeignKey("trials.id"), index=True)
     best_latency_s: Mapped[float | None]
     trials_done: Mapped[int] = mapped_column(default=0)
@@ -188,7 +193,18 @@ class FunctionRow(Base):
 
 class TrialRow(Base):
     __tablename__ = "trials"
-    __table_args__ = (UniqueConstraint("job_id", "number"), Index(None, "workload_id", "setup_id"))
+    __table_args__ = (
+        UniqueConstraint("job_id", "number"),
+        Index(None, "workload_id", "setup_id"),
+        # A job's failures are polled, and its rows are wide.
+        Index(
+            "ix_trials_untimed",
+            "job_id",
+            "number",
+            sqlite_where=_UNTIMED,
+            postgresql_where=_UNTIMED,
+        ),
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
@@ -207,7 +223,7 @@ class TrialRow(Base):
     timing: Mapped[str]
     verified: Mapped[bool]
     latency_s: Mapped[float | None]
-    # The latency with the machine's drift taken out. It ranks trials, and is never shown.
+    # The latency with the machine's drift taken out. It ranks trials, and is no measurement.
     comparable_s: Mapped[float | None]
     seconds_used: Mapped[float]
     created_at: Mapped[datetime] = mapped_column(default=now)
@@ -246,6 +262,28 @@ class DeviceRow(Base):
     last_heard_at: Mapped[datetime]
 
 
+class WorkerRow(Base):
+    __tablename__ = "workers"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[str | None]
+    load: Mapped[float]
+    device_loads: Mapped[dict[str, Any]]  # by device, its own part of each one's load
+    emulates_hexagon: Mapped[bool]
+    last_heard_at: Mapped[datetime]
+
+
+class TrainingRow(Base):
+    __tablename__ = "trainings"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    kind: Mapped[str] = mapped_column(index=True)
+    examples: Mapped[int]
+    pairs: Mapped[int]
+    pairs_right: Mapped[int]
+    trained_at: Mapped[datetime] = mapped_column(default=now)
+
+
 class CostModelRow(Base):
     __tablename__ = "cost_models"
 
@@ -253,4 +291,5 @@ class CostModelRow(Base):
     feature_version: Mapped[int] = mapped_column(primary_key=True)
     model: Mapped[bytes]  # XGBoost's UBJSON
     examples: Mapped[int]
+    importance: Mapped[dict[str, Any] | None]  # so that the API needs no XGBoost to show it
     trained_at: Mapped[datetime] = mapped_column(default=now)

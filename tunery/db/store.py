@@ -5,10 +5,14 @@ from sqlalchemy.orm import sessionmaker
 from tunery.db.devices import Devices
 from tunery.db.engine import Reader, open_engine
 from tunery.db.functions import Functions
+from tunery.db.job_details import JobDetails
 from tunery.db.jobs import Jobs
 from tunery.db.leases import Leases
+from tunery.db.record_search import RecordSearch
 from tunery.db.records import Records
+from tunery.db.trainings import Trainings
 from tunery.db.trials import Trials
+from tunery.db.workers import Workers
 from tunery.settings import Settings
 
 
@@ -23,6 +27,10 @@ class Store:
         self.leases = Leases(sessions, settings.lease_seconds)
         self.trials = Trials(sessions)
         self.records = Records(sessions)
+        self.workers = Workers(sessions)
+        self.trainings = Trainings(sessions)
+        self.details = JobDetails(sessions)
+        self.search = RecordSearch(sessions)
 
     def close(self) -> None:
         self.reader.close()

@@ -23,6 +23,7 @@ Row = TypeVar("Row", bound=Base)
 FEATURE_DTYPE = "<f4"
 PRECEDENTS_SEARCHED = 2000
 FURTHEST_PRECEDENT = 2.0
+PREDICTIONS_JUDGED = 100
 # A setup has one device, so its times are all measured or all emulated.
 TIMED = RecordRow.timing.in_([Timing.MEASURED, Timing.EMULATED])
 
@@ -205,6 +206,15 @@ class Trials:
                 for features, latency in session.execute(query.order_by(TrialRow.id))
             ]
 
+    def predictions(self, task: TaskKey, skipped: int) -> list[tuple[float, float]]:
+        """The score and the latency of each trial that has both, after the first so many."""
+        query = select(TrialRow.score, TrialRow.comparable_s).where(*_tried_on(task))
+        with self._sessions() as session:
+            rows = session.execute(
+                query.order_by(TrialRow.id).offset(skipped).limit(PREDICTIONS_JUDGED)
+            )
+            return [(score, latency) for score, latency in rows if latency and score is not None]
+
     def cost_model(self, kind: str) -> bytes | None:
         with self._sessions() as session:
             row = session.get(CostModelRow, (kind, FEATURE_VERSION))
@@ -215,12 +225,15 @@ class Trials:
         with self._sessions() as session:
             return session.scalar(query) or 0
 
-    def save_cost_model(self, kind: str, model: bytes, examples: int) -> None:
+    def save_cost_model(
+        self, kind: str, model: bytes, examples: int, importance: dict[str, float] | None = None
+    ) -> None:
         row = CostModelRow(
             kind=kind,
             feature_version=FEATURE_VERSION,
             model=model,
             examples=examples,
+            importance=importance,
             trained_at=now(),
         )
         # Another worker may store the first one at the same moment, which does as well.

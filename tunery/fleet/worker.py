@@ -13,6 +13,7 @@ from tunery.db.store import Store
 from tunery.errors import InvalidError, summary_of
 from tunery.fleet.queue import TASK, Queue, celery_app
 from tunery.settings import Settings
+from tunery.workers.processes import AbortedError, WarmParentLostError
 from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 
@@ -66,7 +67,8 @@ def work(settings: Settings) -> int:
 
         app.task(advance, name=TASK)
         threading.Thread(target=sweep, name="sweeper", daemon=True).start()
-        threading.Thread(target=worker.watch_devices, name="devices", daemon=True).start()
+        reporter = threading.Thread(target=worker.keep_reporting, name="reporter", daemon=True)
+        reporter.start()
         logger.info("worker %s is ready", worker.name)
         # A process of the default pool may not start others, and a slice needs many.
         consumer = app.Worker(
@@ -84,6 +86,7 @@ def work(settings: Settings) -> int:
         finally:
             stopped.set()
             worker.stop()
+            reporter.join()
         return int(consumer.exitcode or 0)
 
 
@@ -93,3 +96,5 @@ def _outlasting_the_store() -> Iterator[None]:
         yield
     except OperationalError as error:
         logger.warning("the store does not answer: %s", summary_of(error.orig or error, 200))
+    except (AbortedError, WarmParentLostError):
+        pass  # the worker is stopping, or its next slice starts the processes again

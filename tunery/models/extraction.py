@@ -101,6 +101,10 @@ def read_onnx(path: Path, name: str, options: ModelOptions, is_local: bool) -> A
                 cause = f"TVM cannot convert the operator {operator[1]}: {cause}"
             elif isinstance(error, KeyError):
                 cause = f"the graph uses {cause} before anything gives it"
+            elif not is_local and re.match("give a size to|the model has no dynamic", cause):
+                raise InvalidError(
+                    cause.replace(" --dim ", ",").replace("as in,", "as in "), "dim"
+                ) from None
             raise InvalidError(cause, name) from None
 
 

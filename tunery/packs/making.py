@@ -30,7 +30,7 @@ class Pack:
     def __init__(self, store: Store, workshop: Workshop, target: TargetSpec) -> None:
         if target in ({"kind": "cuda"}, {"kind": "rocm"}):
             raise InvalidError("name the GPU's architecture, as in cuda:sm_90", "target")
-        self._trials = store.trials
+        self._store, self._trials = store, store.trials
         self._workshop = workshop
         self._target = workshop.resolve(target)
         if self._target.kind == "hexagon":
@@ -86,7 +86,7 @@ class Pack:
         """The record, to be timed beside its challengers, and what a search would try next."""
         stored = self._trials.history(task)
         history, random = list(stored.values()), Random(seed)
-        learner = Learner(self._trials, self._target.kind, task, guided=True)
+        learner = Learner(self._store, self._target.kind, task, guided=True)
         search = Search(compiler, compiler.offers(self._trials.precedents(task, PRECEDENTS)))
         chosen = []
         if record := self._trials.record(task):

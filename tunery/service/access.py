@@ -3,6 +3,7 @@
 import ipaddress
 import secrets
 from collections.abc import Mapping
+from enum import StrEnum
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -15,7 +16,14 @@ from tunery.jobs import MAX_REQUEST_BYTES
 from tunery.problems import Problem
 from tunery.service.errors import error_response
 
-OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
+OPEN_PATHS = ("/", "/healthz", "/docs", "/openapi.json", "/dashboard/access")
+OPEN_FOLDER = "/dashboard/static/"
+
+
+class Rights(StrEnum):
+    NONE = "none"
+    READ = "read"
+    WRITE = "write"
 
 
 def is_loopback(host: str | None) -> bool:
@@ -71,8 +79,19 @@ class Gate:
         refusal = self._refusal(scope, limit) if scope["type"] == "http" else None
         await (refusal or self._app)(scope, counting, send)
 
+    def _rights(self, authorization: str) -> Rights:
+        if self._token is None:
+            return Rights.WRITE
+        scheme, _, token = authorization.partition(" ")
+        writes, reads = (_matches(token, each) for each in (self._token, self._read_token))
+        if scheme.lower() != "bearer" or not (writes or reads):
+            return Rights.NONE
+        return Rights.WRITE if writes else Rights.READ
+
     def _refusal(self, scope: Scope, limit: int) -> Response | None:
         headers = Headers(scope=scope)
+        rights = self._rights(headers.get("Authorization", ""))
+        scope.setdefault("state", {}).update(rights=rights, has_token=self._token is not None)
         if self._token is None:
             for name, prefix in (("Host", "//"), ("Origin", "")):
                 if name in headers and not _is_local_url(prefix + headers[name]):
@@ -80,15 +99,13 @@ class Gate:
                         f"{brief(headers[name])} is not this machine; set TUNERY_TOKEN to allow it"
                     )
                     return error_response(403, [Problem(field=name, cause=cause)])
-        elif scope["path"] not in OPEN_PATHS:
-            scheme, _, token = headers.get("Authorization", "").partition(" ")
-            writes, reads = (_matches(token, each) for each in (self._token, self._read_token))
-            if scheme.lower() != "bearer" or not (writes or reads):
+        elif scope["path"] not in OPEN_PATHS and not scope["path"].startswith(OPEN_FOLDER):
+            if rights == Rights.NONE:
                 problem = Problem(
                     field="Authorization", cause="send 'Bearer' and the server's token"
                 )
                 return error_response(401, [problem], {"WWW-Authenticate": "Bearer"})
-            if not writes and scope["method"] not in ("GET", "HEAD"):
+            if rights == Rights.READ and scope["method"] not in ("GET", "HEAD"):
                 return error_response(
                     403, [Problem(field="Authorization", cause="this token may only read")]
                 )

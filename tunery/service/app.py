@@ -1,13 +1,14 @@
 """The HTTP application."""
 
 from fastapi import Depends, FastAPI
-from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 
 from tunery import __version__
 from tunery.service import info_routes, job_routes, log_routes, upload_routes
 from tunery.service.access import Gate
 from tunery.service.context import Service
+from tunery.service.dashboard import routes as dashboard_routes
+from tunery.service.dashboard.files import serve_files
 from tunery.service.errors import documented, install_handlers
 from tunery.service.metrics import Metrics, Timed
 
@@ -23,18 +24,14 @@ def create_app(service: Service, token: str | None, read_token: str | None = Non
         generate_unique_id_function=lambda route: route.name,
         redoc_url=None,
     )
-    app.state.service = service
+    app.state.service, app.state.kept_code = service, {}
     app.add_middleware(
         Gate, token=token, read_token=read_token, body_limits=upload_routes.BODY_LIMITS
     )
     app.state.metrics = Metrics(service.store)
     app.add_middleware(Timed, metrics=app.state.metrics)
     install_handlers(app)
-    for routes in (job_routes, upload_routes, log_routes, info_routes):
+    for routes in (job_routes, upload_routes, log_routes, info_routes, dashboard_routes):
         app.include_router(routes.router)
-
-    @app.get("/", include_in_schema=False)
-    def home() -> RedirectResponse:
-        return RedirectResponse("docs")
-
+    serve_files(app)
     return app

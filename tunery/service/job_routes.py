@@ -7,9 +7,10 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field
 
-from tunery.jobs import MAX_TRIALS, Job, JobRequest, JobState, Trial
+from tunery.jobs import MAX_TRIALS, Budget, Job, JobRequest, JobState, Trial
 from tunery.service.context import Current
 from tunery.service.errors import documented
+from tunery.targets import named_target
 from tunery.workloads.catalog import OPERATORS
 
 EVENT_POLL_SECONDS = 0.2
@@ -33,6 +34,7 @@ IdempotencyKey = Annotated[
     str | None, Header(min_length=1, max_length=200, description="A repeat gives the same job.")
 ]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
+SearchText = Annotated[str, Query(max_length=200, description="Words, all of which must match.")]
 
 
 async def _job(service: Current, job_id: Annotated[str, Path(alias="id")]) -> Job:
@@ -76,9 +78,13 @@ def list_jobs(
     state: JobState | None = None,
     limit: PageSize = 50,
     before: str | None = None,
+    search: SearchText = "",
+    target: Annotated[str | None, Query(description="As the jobs gave it.")] = None,
 ) -> JobPage:
     """Jobs, the newest first."""
-    jobs = service.store.jobs.newest(state, limit + 1, before)
+    jobs = service.store.jobs.newest(
+        state, limit + 1, before, search, target and named_target(target)
+    )
     return JobPage(jobs=jobs[:limit], next=jobs[limit - 1].id if jobs[limit:] else None)
 
 
@@ -91,6 +97,15 @@ async def get_job(job: ThisJob) -> Job:
 def cancel_job(service: Current, job: ThisJob) -> Job:
     """Stop a job. Its trials, its best so far and its log remain."""
     return service.store.jobs.cancel(job.id)
+
+
+@router.post("/{id}/more", status_code=202, responses=NO_SUCH_JOB | REFUSALS)
+def tune_more(service: Current, job: ThisJob, budget: Budget, response: Response) -> Job:
+    """Queue a new job for this one's workload and target. It goes on from the stored trials."""
+    job = service.store.jobs.tune_more(job.id, budget)
+    service.job_queued()
+    response.headers["Location"] = f"{router.prefix}/{job.id}"
+    return job
 
 
 @router.get("/{id}/trials", responses=NO_SUCH_JOB)

@@ -6,6 +6,7 @@ from typing import Any
 from tunery.jobs import TrialStatus
 from tunery.search.candidates import Candidate, Proposal, RuleOffer, Unschedulable
 from tunery.search.strategy import Variation
+from tunery.workers.clocks import Phase, spent_on
 from tunery.workers.messages import TaskSpec, Verdict
 from tunery.workers.processes import ChildError, Pool
 
@@ -23,6 +24,7 @@ class Compiler:
         self._timeout = timeout
         self._binaries: dict[tuple[str, bool], bytes] = {}
 
+    @spent_on(Phase.SEARCH)
     def offers(self, precedents: Sequence[Proposal]) -> list[RuleOffer]:
         def ask(rule: str) -> RuleOffer:
             own = [precedent.knobs for precedent in precedents if precedent.rule == rule]
@@ -75,6 +77,7 @@ class Compiler:
             return None  # it applied when it was imported, but not for this target
         return candidate
 
+    @spent_on(Phase.BUILD)
     def build(self, traces: Sequence[str], link: bool = True) -> list[bytes | Verdict]:
         """Each trace's binary, or why it has none."""
 

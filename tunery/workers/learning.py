@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from tunery.cost_model.accuracy import ordered_pairs
 from tunery.cost_model.ranker import Ranker
-from tunery.db.trials import TaskKey, Trials
+from tunery.db.store import Store
+from tunery.db.trials import TaskKey
 from tunery.search.strategy import Scorer
+from tunery.workers.clocks import Phase, spent_on
 
 # Each training draws this much afresh from the whole store, so its time does not grow with it.
 OWN_EXAMPLES = 600
@@ -21,19 +24,22 @@ FEWEST_EXAMPLES = 400
 class Learner:
     """What it learns is added to the pretrained model, and stored for the next job."""
 
-    def __init__(self, trials: Trials, kind: str, task: TaskKey, guided: bool) -> None:
-        self._trials = trials
+    def __init__(self, store: Store, kind: str, task: TaskKey, guided: bool) -> None:
+        self._trials, self._trainings = store.trials, store.trainings
         self._kind = kind
         self._task = task
         self._guided = guided
         self._ranker: Ranker | None = None
         self._trained_on = 0
+        self._scoring_since: int | None = None  # the trials that there were when it began
 
     def scorer(self, trial_count: int) -> Scorer | None:
         if not self._guided or self._knows_too_little(trial_count):
             return None
         if trial_count > GROWTH * self._trained_on:
             self.retrain(trial_count)
+        if self._scoring_since is None:
+            self._scoring_since = trial_count
         if self._ranker is None:
             saved = self._trials.cost_model(self._kind)
             self._ranker = Ranker.from_bytes(saved) if saved else Ranker.pretrained(self._kind)
@@ -46,6 +52,7 @@ class Learner:
             and self._trials.cost_model_examples(self._kind) < FEWEST_EXAMPLES
         )
 
+    @spent_on(Phase.SEARCH)
     def retrain(self, trial_count: int) -> None:
         if trial_count == self._trained_on or not self._guided:
             return
@@ -57,4 +64,13 @@ class Learner:
                 examples += [replace(example, weight=OTHER_WEIGHT) for example in sample]
         if ranker := Ranker.train(examples, Ranker.pretrained(self._kind)):
             self._ranker = ranker
-            self._trials.save_cost_model(self._kind, ranker.to_bytes(), len(examples))
+            self._trials.save_cost_model(
+                self._kind, ranker.to_bytes(), len(examples), ranker.importance()
+            )
+            self._note_training(len(examples))
+
+    def _note_training(self, examples: int) -> None:
+        """The model before is judged on the trials that it scored, none of which it had seen."""
+        since, self._scoring_since = self._scoring_since, None
+        scored = [] if since is None else self._trials.predictions(self._task, since)
+        self._trainings.add(self._kind, examples, ordered_pairs(scored))

@@ -151,6 +151,8 @@ class ModelJob:
             lost = function.row.best_trial_id in (None, *progress.retracted)
             state = FunctionState.FAILED if lost else FunctionState.TUNED
             change = FunctionChange(state, progress.error)
+        if tuning := self._tunings.get(function.id):
+            change.rules = [report.model_dump() for report in tuning.rules]
         if change.state not in (None, *OPEN) and function.id in self._tunings:
             self._tunings.pop(function.id).close()
         changes = {row.position: change for row in function.rows}

@@ -10,7 +10,7 @@ from tvm.target import Target, codegen
 from tunery.errors import InvalidError, brief, summary_of
 from tunery.hexagon import toolkit as hexagon
 from tunery.search.hardware import Cpu, Hexagon, vector_unit
-from tunery.targets import HOST_CPU, TargetSpec, target_text
+from tunery.targets import HOST_CPU, TargetSpec, target_name, target_text
 from tunery.workers.gpu_targets import resolve_cuda, resolve_rocm, runs_on
 from tunery.workers.messages import DeviceInfo, ResolvedTarget
 
@@ -41,7 +41,7 @@ def _resolve(
 ) -> ResolvedTarget:
     target = _parse(json.loads(device.target) if requested == HOST_CPU else requested)
     config = json.loads(str(target))
-    description = target_text(requested)
+    description = target_name(requested)
     if target.kind.name in ("cuda", "rocm"):
         return _resolve_gpu(requested, config, attached)
     if target.kind.name == "hexagon" or config.get("mtriple", "").startswith("hexagon"):
@@ -81,7 +81,7 @@ def _resolve_gpu(
     device = next((device for device in attached if runs_on(given, device)), None)
     resolve = resolve_cuda if given["kind"] == "cuda" else resolve_rocm
     resolved, gpu = resolve(given, device.gpu if device else None)
-    return ResolvedTarget(target_text(requested), target_text(resolved), gpu.kind, gpu, device)
+    return ResolvedTarget(target_name(requested), target_text(resolved), gpu.kind, gpu, device)
 
 
 def _resolve_hexagon(

@@ -7,6 +7,7 @@ from pathlib import Path
 from tunery.db.leases import Champion, Progress
 from tunery.db.trials import NewTrial, StoredRecord, Trials
 from tunery.jobs import Timing, TrialStatus
+from tunery.workers.clocks import Phase, spent_on
 from tunery.workers.compiler import Compiler
 from tunery.workers.measurers.client import LocalMeasurer, MeasurerError
 from tunery.workers.measurers.team import Team
@@ -57,6 +58,7 @@ class Referee:
         self._timing = measurer.device.timing
         self._checked: dict[int, bytes] = {}  # stored leaders that have passed in this job
 
+    @spent_on(Phase.MEASUREMENT)
     def measure(self, trial: NewTrial, binary: bytes, pacer: Pacer | None) -> None:
         limit, trial.timing = self._longest, self._timing
         if self._timing == Timing.EMULATED:
@@ -72,6 +74,7 @@ class Referee:
         if pacer and verdict.latency_s and verdict.pacer_s:
             trial.comparable_s = pacer.comparable_s * verdict.latency_s / verdict.pacer_s
 
+    @spent_on(Phase.MEASUREMENT)
     def passes(self, entrant: Entrant, progress: Progress) -> bool:
         verdict = self._measurer.check(self._cases, self._longest, entrant.binary)
         if not verdict.ok:
@@ -90,6 +93,7 @@ class Referee:
                 self._checked[trial_id] = binary
         return [Entrant(i, self._checked[i]) for i in trial_ids if i in self._checked]
 
+    @spent_on(Phase.MEASUREMENT)
     def crown(
         self,
         entrants: Sequence[Entrant],
@@ -123,6 +127,7 @@ class Referee:
             progress.champion = Champion(winner, latency, self._timing)
         return latency
 
+    @spent_on(Phase.MEASUREMENT)
     def time(self, entrant: Entrant) -> float | None:
         """None if the kernel fails when it is run again and again."""
         try:
@@ -131,6 +136,7 @@ class Referee:
             return None
         return times[0]
 
+    @spent_on(Phase.MEASUREMENT)
     def time_briefly(self, binary: bytes, best: Entrant) -> float | None:
         """Enough for a kernel that is only there to be compared with the best."""
         pacer = None if self._timing == Timing.EMULATED else best.binary

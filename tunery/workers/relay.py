@@ -8,6 +8,7 @@ from typing import Self
 from tunery.db.leases import Progress
 from tunery.db.trials import NewTrial
 from tunery.search.candidates import Observation
+from tunery.workers.clocks import Phase, spent_on
 from tunery.workers.referee import Entrant, Pacer, Referee
 
 
@@ -26,6 +27,7 @@ class Relay:
     def __enter__(self) -> Self:
         return self
 
+    @spent_on(Phase.MEASUREMENT)
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._threads.shutdown(cancel_futures=failure is not None)
         if failure is None:
@@ -46,6 +48,7 @@ class Relay:
             if binary is not None:
                 self._timings[self._threads.submit(measure, trial, binary)] = Entrant(trial, binary)
 
+    @spent_on(Phase.MEASUREMENT)
     def wants_more(self, batch: int, by: float) -> bool:
         """Waits until no more than a batch is left to time. False if that comes too late."""
         while len(waiting := [timing for timing in self._timings if not timing.done()]) > batch:

@@ -20,6 +20,7 @@ from tunery.jobs import Job, RuleReport, Timing, TrialStatus
 from tunery.search.candidates import Candidate, Observation
 from tunery.search.strategy import Pick, Round, Search
 from tunery.settings import Settings
+from tunery.workers.clocks import Phase, spent_on
 from tunery.workers.learning import Learner
 from tunery.workers.messages import ResolvedTarget, TaskSpec, Verdict
 from tunery.workers.referee import FINAL_RACE_SECONDS, RACE_SECONDS, Entrant, Pacer, Referee
@@ -98,7 +99,7 @@ class Tuning:
         offers = self._compiler.offers(self._trials.precedents(task, PRECEDENTS))
         self.rules = [RuleReport(rule=offer.rule, declined=offer.declined) for offer in offers]
         self._search = Search(self._compiler, offers)
-        self._learner = Learner(self._trials, target.kind, task, context.guided)
+        self._learner = Learner(context.store, target.kind, task, context.guided)
         self._seeds = Seeds(self._trials, self._compiler, task, target.kind)
         self.seconds_per_trial: float | None = None
 
@@ -171,6 +172,7 @@ class Tuning:
         if progress.trials:
             self.seconds_per_trial = (time.monotonic() - start) / len(progress.trials)
 
+    @spent_on(Phase.SEARCH)
     def _next_picks(
         self, seen: list[Observation], stored: int, allowance: Allowance, count: int
     ) -> list[Pick]:
@@ -285,7 +287,8 @@ class Tuning:
         if stored and (stored.verified or not self._seeds.holds(stored.trial_id)):
             progress.champion = Champion(stored.trial_id, None, Timing.NONE)
             return progress
-        guesses = self._search.best_guesses_first(self._learner.scorer(0))
+        with spent_on(Phase.SEARCH):
+            guesses = self._search.best_guesses_first(self._learner.scorer(0))
         with ThreadPoolExecutor(1) as background:
             # The reference is computed during the first build, which takes only one core.
             obstacle = background.submit(self._prepare_check)

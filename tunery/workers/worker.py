@@ -15,9 +15,12 @@ from sqlalchemy.exc import OperationalError
 from tunery.cost_model.ranker import Ranker
 from tunery.db.leases import JOBS_TAKING_TURNS, Lease, LeaseLostError, Progress
 from tunery.db.store import Store
+from tunery.db.workers import Beat
 from tunery.errors import TuneryError, summary_of
+from tunery.hexagon import toolkit as hexagon
 from tunery.jobs import Job
 from tunery.settings import Settings
+from tunery.workers.clocks import Load, Phase, splitting_time
 from tunery.workers.cpu_lock import cpu_lock
 from tunery.workers.measurers.client import MeasurerLostError
 from tunery.workers.messages import ResolvedTarget
@@ -57,6 +60,8 @@ class Worker:
         self._workshop = workshop
         self._tunings: dict[str, WorkloadJob | ModelJob] = {}
         self._next_look = self._next_unpark = 0.0
+        self._load = Load()
+        self._job_in_hand: str | None = None
 
     def wake(self) -> None:
         """A job has been queued."""
@@ -73,7 +78,8 @@ class Worker:
         leases = self._store.leases
         with contextlib.suppress(AbortedError, TuneryError, WarmParentLostError):
             self._workshop.measurer.device  # noqa: B018 (so that it is listed before any job)
-        threading.Thread(target=self.watch_devices, name="devices", daemon=True).start()
+        reporter = threading.Thread(target=self.keep_reporting, name="reporter", daemon=True)
+        reporter.start()
         while not self._stopping.is_set():
             self._wake.clear()
             try:
@@ -83,6 +89,8 @@ class Worker:
                     with self._holding(lease):
                         self._slice(lease, may_wait=True)
                     continue
+            except AbortedError:
+                pass
             except WarmParentLostError:
                 self._restart()
             except OperationalError:
@@ -91,6 +99,7 @@ class Worker:
         for job_id in self._tunings:
             if leases.take(lease := Lease(job_id, self.token)):
                 leases.release(lease, requeue=True)
+        reporter.join()
 
     def take_turn(self, job_id: str, turn: int) -> None:
         """One slice, unless that turn has been taken or another job now ranks higher."""
@@ -109,14 +118,27 @@ class Worker:
         if self._workshop.attached.has_newcomer() or now > self._next_unpark:
             self._next_unpark = now + UNPARK_SECONDS
             self._store.leases.unpark_all()
+        self._workshop.attached.meet_newcomers()
 
-    def watch_devices(self) -> None:
-        """Keep the store's list of devices fresh, until stopped. Run it on a thread of its own."""
-        while not self._stopping.wait(LOOK_SECONDS):
-            # Asking would start TVM's server from this thread, so it waits to have been asked.
-            own = None if self._settings.tracker else vars(self._workshop.measurer).get("device")
+    def keep_reporting(self) -> None:
+        """Keep this worker and its devices listed, until stopped. Run it on a thread of its own."""
+        emulates_hexagon = not hexagon.emulator_lacks()
+        while not self._stopping.is_set():
             with contextlib.suppress(OperationalError):
-                self._workshop.attached.report(own)
+                self._report(emulates_hexagon)
+            self._stopping.wait(LOOK_SECONDS)
+        with contextlib.suppress(OperationalError):
+            self._store.workers.forget(self.name)
+
+    def _report(self, emulates_hexagon: bool) -> None:
+        attached, measurer = self._workshop.attached, self._workshop.measurer
+        # Asking would start TVM's server from this thread, so it waits to have been asked.
+        attached.report(None if self._settings.tracker else vars(measurer).get("device"))
+        loads = attached.loads | {socket.gethostname(): measurer.load}
+        shares = {name: share for name, load in loads.items() if (share := load.share())}
+        self._store.workers.beat(
+            Beat(self.name, self._job_in_hand, self._load.share(), shares, emulates_hexagon)
+        )
 
     def run_job(self, job_id: str) -> None:
         """Run one job and no other, until it finishes or the worker is stopped."""
@@ -149,8 +171,10 @@ class Worker:
 
         thread = threading.Thread(target=heartbeat, name="lease", daemon=True)
         thread.start()
+        self._job_in_hand = lease.job_id
         try:
-            yield
+            with self._load.busy():
+                yield
         except (AbortedError, LeaseLostError):
             pass
         except WarmParentLostError:
@@ -158,6 +182,7 @@ class Worker:
             died = True
             self._restart()
         finally:
+            self._job_in_hand = None
             done.set()
             thread.join()
             self._abort.clear()
@@ -212,11 +237,16 @@ class Worker:
         with cpu_lock(self._settings.cpu_lock, self._abort, say_waiting, shared=not times_here):
             start += time.monotonic() - asked_at
             try:
-                progress = self._tuning(job, target).advance(lease, job, start)
+                with splitting_time() as split:
+                    progress = self._tuning(job, target).advance(lease, job, start)
             finally:
                 if measurer:
                     measurer.release()
-            progress.seconds = time.monotonic() - start - (measurer.waited_s if measurer else 0)
+            waited_s = measurer.waited_s if measurer else 0
+            progress.seconds = time.monotonic() - start - waited_s
+            progress.time_split = split | {
+                Phase.MEASUREMENT: max(0, split[Phase.MEASUREMENT] - waited_s)
+            }
             leases.commit(lease, progress)
         ending = progress.error or ("finished" if progress.finished else "goes on")
         done = len(progress.trials), progress.seconds, ending

@@ -10,6 +10,7 @@ from tunery.errors import InvalidError, TuneryError
 from tunery.hexagon import toolkit as hexagon
 from tunery.settings import Settings
 from tunery.targets import HOST_CPU, TargetSpec, target_text
+from tunery.workers.clocks import Phase, spent_on
 from tunery.workers.compiler import Compiler
 from tunery.workers.inputs import INPUT_STYLES
 from tunery.workers.measurers.attached import Attached
@@ -115,6 +116,7 @@ class Workshop:
             return self.attached.team_of(target.device)
         return self._qemu if target.device.timing == Timing.EMULATED else self.measurer
 
+    @spent_on(Phase.MEASUREMENT)
     def emulate(self, spec: TaskSpec, trace: str, cases: Path) -> Verdict | str:
         """The host emulator's verdict on a GPU kernel, or why it has none."""
         name = "tunery.workers.building:emulate"
@@ -151,6 +153,7 @@ class Workshop:
                 break
         raise TuneryError(f"the function cannot be checked: {problem}", "workload")
 
+    @spent_on(Phase.MEASUREMENT)
     def time_numpy(self, operator: Operator) -> float | None:
         """None where NumPy is too slow to wait for, as it is on large float16 products."""
         try:

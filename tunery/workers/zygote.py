@@ -35,9 +35,11 @@ def main(control: Connection, scratch: Path) -> NoReturn:
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         hide_pytorch()
+        gc.disable()  # imports leave no garbage
         for module in PRELOADED:
             importlib.import_module(module)
         gc.freeze()  # or the first collection in each child copies every page
+        gc.enable()
         control.send("ready")
         while True:
             request, argument = control.recv()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tunery.fleet.registry import Entry, Tracker, this_machine
 from tunery.settings import Settings
+from tunery.workers.clocks import Load
 from tunery.workers.measurers import directory
 from tunery.workers.measurers.client import AttachedMeasurer, MeasurerError, MeasurerLostError
 from tunery.workers.measurers.team import Post, Team
@@ -32,6 +33,7 @@ class Attached:
     def __init__(self, parent: WarmParent, settings: Settings) -> None:
         self.parent = parent
         self.health: Devices | None = None
+        self.loads: dict[str, Load] = {}  # by name
         self._settings = settings
         self._secret = settings.fleet_key
         self._lock = threading.Lock()
@@ -41,12 +43,19 @@ class Attached:
         self._described: dict[Address, DeviceInfo] = {}
         self._teams: dict[DeviceInfo, Team] = {}
         self._offered: set[Address] = set()
+        self._met: set[Address] = set()
 
     def has_newcomer(self) -> bool:
         """Whether one has come up that the jobs now waiting were not offered."""
         now = {*self._untracked(), *(post.address for post in self._usable(self._tracked()))}
         new, self._offered = now - self._offered, now
         return bool(new)
+
+    def meet_newcomers(self) -> None:
+        """One that is off the tracker is listed only once it has been asked what it is."""
+        present = set(self._untracked())
+        new, self._met = present - self._met - self._described.keys(), present
+        self._described = self._described | dict(filter(None, map(self._describe, new)))
 
     def devices(self) -> list[DeviceInfo]:
         """Those off the tracker are asked afresh: another GPU may have taken over an address."""
@@ -62,7 +71,7 @@ class Attached:
             return self._usable([post for post in self._posts() if post.device == device])
 
         if device not in self._teams or self._teams[device].parent is not self.parent:
-            self._teams[device] = Team(self.parent, device, muster, self.health)
+            self._teams[device] = Team(self.parent, device, muster, self.health, self.loads)
         return self._teams[device]
 
     def report(self, own_cpu: DeviceInfo | None = None) -> None:

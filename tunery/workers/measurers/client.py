@@ -1,5 +1,6 @@
 """The worker's handle on a measurer: one that it starts itself, or one that runs elsewhere."""
 
+import contextlib
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.errors import TuneryError
+from tunery.workers.clocks import Load
 from tunery.workers.measurers.directory import is_reachable
 from tunery.workers.messages import Address, DeviceInfo, Verdict
 from tunery.workers.processes import AbortedError, Child, ChildError, WarmParent
@@ -33,6 +35,7 @@ class MeasurerLostError(Exception):
 class Measurer(ABC):
     def __init__(self, parent: WarmParent) -> None:
         self._client = Child(parent, watch=self._watch)
+        self.load = Load()
 
     @abstractmethod
     def release(self) -> None:
@@ -78,7 +81,9 @@ class Measurer(ABC):
         try:
             timeout = TRANSFER_SECONDS + RUNS_PER_CALL * limit
             name = f"{_CLIENT}:{function}"
-            return self._client.call(name, self._address(), *arguments, timeout=timeout)
+            # A description is the first call of a session, and may wait for someone else's.
+            with contextlib.nullcontext() if function == "describe" else self.load.busy():
+                return self._client.call(name, self._address(), *arguments, timeout=timeout)
         except BaseException:
             self._client.close()
             self._recover()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from tunery.workers.clocks import Load
 from tunery.workers.measurers.client import AttachedMeasurer, MeasurerError, MeasurerLostError
 from tunery.workers.messages import Address, DeviceInfo, TrialStatus, Verdict
 from tunery.workers.processes import POLL_SECONDS, AbortedError, WarmParent, WarmParentLostError
@@ -57,10 +58,11 @@ class Team:
         device: DeviceInfo,
         muster: Callable[[], list[Post]],
         health: "Devices | None",
+        loads: dict[str, Load],
     ) -> None:
         self.parent, self.device = parent, device
         self.size, self.shares_our_cpu, self.waited_s = 0, False, 0.0
-        self._muster, self._health = muster, health
+        self._muster, self._health, self._loads = muster, health, loads
         self._changed = threading.Condition()
         self._members: list[_Member] = []
         self._idle: list[_Member] = []
@@ -189,6 +191,7 @@ class Team:
             self.muster()
         for post in self._posts:
             member = _Member(post, AttachedMeasurer(self.parent, post.address, self.device))
+            member.measurer.load = self._loads.setdefault(post.name, member.measurer.load)
             self._everyone.append(member)
             self._members.append(member)
             self._joining.append(threading.Thread(target=self._join, args=[member], daemon=True))

@@ -1,0 +1,1 @@
+"""The dashboard: its files, and the routes that only they call. None of those is public."""

@@ -1,0 +1,187 @@
+"""What the dashboard reads besides the public API."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from tunery.db.job_details import Decisions, Details, Points
+from tunery.db.models import now
+from tunery.db.record_search import Found, Shelf, Wanted
+from tunery.db.trainings import CostModelReport
+from tunery.db.workers import Waiting, WorkerReport
+from tunery.devices import DeviceReport
+from tunery.errors import InvalidError
+from tunery.jobs import MAX_REQUEST_BYTES, MAX_TRIALS, Timing
+from tunery.kernels.parts import Part
+from tunery.logs import MOST_RECORDS
+from tunery.models.model import MAX_MODEL_BYTES
+from tunery.service.access import Rights
+from tunery.service.context import Current
+from tunery.service.dashboard.roof import Roof, roof_of
+from tunery.service.job_routes import PageSize, SearchText, ThisJob
+from tunery.snippets import snippet_for, snippet_for_model
+from tunery.workloads.fields import Shape
+from tunery.workloads.tensors import DTYPES
+
+router = APIRouter(prefix="/dashboard", include_in_schema=False)
+
+LOG_FOLDER = Path("log")
+KEPT_CODE = 16
+MOST_CODE_BYTES = 200_000
+
+TrialNumber = Annotated[int, Query(ge=0, le=2 * MAX_TRIALS)]
+RowId = Annotated[int | None, Query(ge=1, lt=2**31)]
+_SHAPE: TypeAdapter[Shape] = TypeAdapter(Shape)
+
+
+class Access(BaseModel):
+    rights: Rights
+    has_token: bool
+    max_request_bytes: int = MAX_REQUEST_BYTES
+    max_model_bytes: int = MAX_MODEL_BYTES
+
+
+class Summary(BaseModel):
+    jobs: dict[str, int]
+    targets: list[str]
+
+
+class JobExtras(Details):
+    snippet: str | None
+
+
+class Listing(BaseModel):
+    file: str
+    text: str
+    is_cut: bool
+
+
+class Fleet(BaseModel):
+    now: datetime  # the browser's clock may be another
+    devices: list[DeviceReport]
+    workers: list[WorkerReport]
+    waiting: list[Waiting]
+
+
+class FoundPage(BaseModel):
+    records: list[Found]
+    next: int | None
+
+
+class Shelves(BaseModel):
+    shelves: list[Shelf]
+    dtypes: tuple[str, ...] = DTYPES
+
+
+@router.get("/access")
+async def access(request: Request) -> Access:
+    """Open to all, so that the page can ask for a token without first being refused."""
+    return Access(rights=request.state.rights, has_token=request.state.has_token)
+
+
+@router.get("/summary")
+def summary(service: Current) -> Summary:
+    return Summary(jobs=service.store.jobs.totals().jobs, targets=service.store.jobs.targets())
+
+
+@router.get("/jobs/{id}/details")
+def job_details(service: Current, job: ThisJob, function: str | None = None) -> JobExtras:
+    snippet = None
+    if job.functions is not None and job.has_log:
+        snippet = snippet_for_model(job.workload, LOG_FOLDER)
+    elif job.device and job.best:
+        snippet = snippet_for(job.device, job.best, LOG_FOLDER, top=MOST_RECORDS)
+    return JobExtras(**dict(service.store.details.details(job.id, function)), snippet=snippet)
+
+
+@router.get("/jobs/{id}/points")
+def job_points(
+    service: Current, job: ThisJob, function: str | None = None, after: TrialNumber = 0
+) -> Points:
+    return service.store.details.points(job.id, function, after)
+
+
+@router.get("/jobs/{id}/decisions")
+def job_decisions(
+    service: Current, job: ThisJob, function: str | None = None, number: TrialNumber = 0
+) -> Decisions | None:
+    """Number 0 is the best."""
+    return service.store.details.decisions(job.id, function, number or None)
+
+
+@router.get("/jobs/{id}/code")
+def job_code(
+    service: Current, request: Request, job: ThisJob, function: str | None = None
+) -> dict[Part, Listing]:
+    """The latest few are kept, since each takes a build, for which all timing has to pause."""
+    kept: dict[int, dict[Part, Listing]] = request.app.state.kept_code
+    selection = service.store.records.of_function(job.id, function)
+    if (listings := kept.get(trial_id := selection.choices[0].trial_id)) is None:
+        with service.errands.place():
+            files = service.errands.kernel_files(service.store.records.log(selection))
+        names = {part: part.file_among(files) for part in (Part.SCHEDULE, Part.TIR, Part.SOURCE)}
+        listings = kept[trial_id] = {part: _listing(n, files[n]) for part, n in names.items()}
+        for stale in list(kept)[:-KEPT_CODE]:
+            kept.pop(stale, None)
+    return listings
+
+
+def _listing(name: str, content: bytes) -> Listing:
+    text = content[:MOST_CODE_BYTES].decode(errors="replace")
+    return Listing(file=name, text=text, is_cut=len(content) > MOST_CODE_BYTES)
+
+
+@router.get("/shelves")
+def shelves(service: Current) -> Shelves:
+    return Shelves(shelves=service.store.search.shelves())
+
+
+@router.get("/records")
+def find_records(
+    service: Current,
+    operator: SearchText = "",
+    shape: SearchText = "",
+    dtype: SearchText = "",
+    setup: RowId = None,
+    timing: Timing | None = None,
+    limit: PageSize = 50,
+    before: RowId = None,
+) -> FoundPage:
+    wanted = Wanted(operator, _extents(shape), dtype, setup, timing)
+    found = service.store.search.find(wanted, limit + 1, before)
+    following = found[limit - 1].trial_id if found[limit:] else None
+    return FoundPage(records=found[:limit], next=following)
+
+
+def _extents(text: str) -> tuple[int, ...]:
+    try:
+        return _SHAPE.validate_python(text)
+    except ValidationError:
+        raise InvalidError("give whole numbers, as in 56x56 or 64, 3, 3", "shape") from None
+
+
+@router.get("/roof")
+def roof(service: Current, setup: RowId = None, dtype: str | None = None) -> Roof | None:
+    for shelf in service.store.search.shelves():
+        if (shelf.setup, shelf.timing) == (setup, Timing.MEASURED):
+            return roof_of(service.store.search, shelf, dtype)
+    return None
+
+
+@router.get("/fleet")
+def fleet(service: Current) -> Fleet:
+    store = service.store
+    return Fleet(
+        now=now(),
+        devices=store.devices.all(),
+        workers=store.workers.all(),
+        waiting=store.workers.waiting(),
+    )
+
+
+@router.get("/cost-models")
+def cost_models(service: Current) -> list[CostModelReport]:
+    return service.store.trainings.reports()

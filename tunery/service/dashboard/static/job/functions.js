@@ -1,0 +1,81 @@
+// A model's functions, by their share of its time.
+import { cost, percent, times, whole } from "../lib/format.js";
+import { jobLink } from "../lib/routing.js";
+import { html } from "../lib/ui.js";
+import { Card, Meter, State, Table } from "../parts/basics.js";
+import { Plot, axis, marks } from "../parts/chart.js";
+import { Cost, Result, Source } from "../parts/result.js";
+
+const PLOTTED = 12;
+
+const before = (each) => each.untuned_s ?? each.untuned_packets;
+const after = (each) => each.latency_s ?? each.packets;
+
+export function Functions({ job }) {
+  const columns = [
+    [
+      "Function",
+      (each) => html`<a href=${jobLink(job.id, { function: each.name })}>${each.name}</a>
+      <small class=${each.error ? "problem" : ""}>${each.error ?? each.rule}</small>`,
+    ],
+    ["State", ({ state }) => html`<${State} state=${state} />`],
+    [
+      "Share",
+      ({ share }) =>
+        share &&
+        html`${percent(share)}<${Meter} share=${share} label="Share of the model's time" />`,
+      "tight",
+    ],
+    ["Calls", ({ calls }) => whole(calls), "number"],
+    ["Before", (each) => html`<${Cost} value=${before(each)} timing=${each.timing} />`, "number"],
+    ["After", (each) => html`<${Cost} value=${after(each)} timing=${each.timing} />`, "number"],
+    [
+      "Gain",
+      (each) =>
+        before(each) &&
+        html`<span class=${each.timing}>${times(before(each) / after(each))}</span>`,
+      "number",
+    ],
+    ["Result", (each) => each.rule && html`<${Result} of=${each} brief />`, "number"],
+    ["Trials", ({ trials_done }) => whole(trials_done), "number"],
+  ];
+  return html`<${BeforeAndAfter} job=${job} />
+    <${Card} title="Functions"
+      note="Before and after are for one call. Before is the function as written, which is timed only if the budget allows; a library would be far faster than that.">
+      <${Table} columns=${columns} rows=${job.functions} rowKey=${({ name }) => name} />
+    <//>`;
+}
+
+function BeforeAndAfter({ job }) {
+  const timed = job.functions.filter(after).slice(0, PLOTTED);
+  if (!timed.length) return null;
+  const { timing } = timed[0];
+  const look = { hollow: timing === "emulated", radius: 5, opacity: 1 };
+  const points = (of) =>
+    timed.filter(of).map((each) => ({ x: of(each) * each.calls, y: each.name }));
+  function make() {
+    const y = axis("", { type: "category", format: null, offset: true });
+    const room = Math.min(40, Math.floor(innerWidth / 22));
+    const cut = (name) => (name.length > room ? `${name.slice(0, room - 1)}…` : name);
+    y.ticks = { autoSkip: false, callback: (place) => cut(timed[place].name) };
+    return {
+      labels: timed.map(({ name }) => name),
+      datasets: [
+        { label: "after", data: points(after), ...marks("series-0", look) },
+        { label: "before", data: points(before), ...marks("edge", look), pointStyle: "rectRot" },
+      ],
+      x: axis("Over all its calls", {
+        type: "logarithmic",
+        format: (value) => cost(value, timing),
+      }),
+      y,
+    };
+  }
+  return html`<${Card} title="The heaviest functions, before and after" aside=${html`<${Source}
+    timing=${timing} />`}>
+    <${Plot} label="The table below, on a logarithmic scale" tall=${timed.length > 8} make=${make}
+      inputs=${[job]}
+      describe=${({ x, y }, { label }) => [y, `${label}: ${cost(x, timing)}`]}
+      open=${({ y }) => (location.hash = jobLink(job.id, { function: y }))} />
+  <//>`;
+}

@@ -1,0 +1,57 @@
+/** The first formatter is slow to make, and would hold up the page's first requests. */
+function formatter(Kind, options) {
+  let made;
+  return (...values) => (made ??= new Kind("en", options)).format(...values);
+}
+
+const significant = formatter(Intl.NumberFormat, { maximumSignificantDigits: 3 });
+const relative = formatter(Intl.RelativeTimeFormat, { style: "narrow" });
+
+export const whole = formatter(Intl.NumberFormat, { maximumFractionDigits: 0 });
+export const figure = (value) => (Math.abs(value) < 1000 ? significant : whole)(value);
+export const percent = (share) => `${(share * 100).toFixed(share && share < 0.1 ? 1 : 0)}%`;
+export const times = (ratio) => `${figure(ratio)}×`;
+export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const words = (name) => name.replaceAll("_", " ");
+
+const UNITS = [
+  [3600, "h", 2],
+  [60, "min", 2],
+  [1, "s", 1],
+  [1e-3, "ms", 1],
+  [1e-6, "µs", 1],
+];
+
+export function duration(seconds) {
+  const [size, unit] = UNITS.find(([size, , from]) => seconds >= size * from) ?? [1e-9, "ns"];
+  return seconds ? `${figure(seconds / size)} ${unit}` : "0 s";
+}
+
+/** A kernel's time, or an emulator's count. */
+export const cost = (value, timing) =>
+  timing === "emulated" ? counted(Math.round(value), "packet") : duration(value);
+
+export function ago(time, now = Date.now()) {
+  const seconds = Math.max(0, (new Date(now) - new Date(time)) / 1000);
+  const steps = [
+    [86400, "day"],
+    [3600, "hour"],
+    [60, "minute"],
+  ];
+  const [size, unit] = steps.find(([size]) => seconds >= size) ?? [1, "second"];
+  return relative(-Math.floor(seconds / size), unit);
+}
+
+/** As users would type it. */
+export function targetName(target) {
+  if (typeof target === "string" && !target.startsWith("{")) return target;
+  const { kind, ...rest } = typeof target === "string" ? JSON.parse(target) : target;
+  const [key, ...others] = Object.keys(rest);
+  if (!key) return kind;
+  const isShort = !others.length && key === { cuda: "arch", rocm: "mcpu" }[kind];
+  return isShort ? `${kind}:${rest[key]}` : JSON.stringify({ kind, ...rest });
+}
+
+export const tensor = ({ dtype, shape }) => `${dtype}[${shape.join("×")}]`;
+export const deviceName = (model, threads, kind) =>
+  model && kind === "cpu" ? `${model}, ${counted(threads, "thread")}` : model;

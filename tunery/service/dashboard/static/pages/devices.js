@@ -1,0 +1,86 @@
+import { deviceName, percent, whole } from "../lib/format.js";
+import { LIVE, usePolled } from "../lib/loading.js";
+import { jobLink } from "../lib/routing.js";
+import { html } from "../lib/ui.js";
+import { Ago, Card, Heading, Meter, Nothing, Pending, State, Table } from "../parts/basics.js";
+
+const load = (share) => html`${percent(share)}<${Meter} share=${share} label="Load" />`;
+
+const Listed = ({ title, note, columns, rows, rowKey, children }) =>
+  html`<${Card} title=${title} note=${rows.length > 0 && note}>
+    ${
+      rows.length
+        ? html`<${Table} columns=${columns} rows=${rows}
+      rowKey=${rowKey} />`
+        : html`<${Nothing}>${children}<//>`
+    }
+  <//>`;
+
+export function Devices() {
+  const { data: fleet, error } = usePolled("dashboard/fleet", LIVE);
+  const heading = html`<${Heading} title="Devices and workers" />`;
+  if (!fleet) return html`${heading}<${Pending} error=${error} />`;
+  const online = fleet.workers.filter((worker) => worker.online);
+  const since = (time) => html`<${Ago} time=${time} now=${fleet.now} />`;
+  const heard = ["Last heartbeat", ({ last_heard_at }) => since(last_heard_at), "number"];
+  const loadOf = (name) =>
+    online.reduce(
+      (sum, { device_loads }) => sum + (new Map(Object.entries(device_loads)).get(name) ?? 0),
+      0,
+    );
+  const devices = [
+    ["Device", ({ name, address }) => html`${name}<small>${address ?? "a worker's own"}</small>`],
+    [
+      "Model",
+      ({ kind, model, threads }) => html`${deviceName(model, threads, kind)}<small>${kind}</small>`,
+    ],
+    ["State", ({ state, reason }) => html`<${State} state=${state} /><small>${reason}</small>`],
+    ["Load", ({ name, state }) => state !== "offline" && load(Math.min(1, loadOf(name)))],
+    heard,
+  ];
+  const workers = [
+    [
+      "Worker",
+      ({ name, emulates_hexagon }) =>
+        html`${name}<small>${emulates_hexagon && "can emulate Hexagon"}</small>`,
+    ],
+    [
+      "Job",
+      (each) =>
+        each.online && each.job_id && html`<a href=${jobLink(each.job_id)}>${each.job_title}</a>`,
+    ],
+    [
+      "State",
+      (each) =>
+        html`<${State} state=${!each.online ? "offline" : each.job_id ? "busy" : "idle"} />`,
+    ],
+    ["Load", (each) => each.online && load(each.load)],
+    heard,
+  ];
+  const waiting = [
+    [
+      "Waiting for",
+      ({ waiting_for }) => waiting_for ?? (online.length ? "a turn with a worker" : "a worker"),
+    ],
+    ["Jobs", ({ jobs }) => whole(jobs), "number"],
+    [
+      "The oldest",
+      ({ oldest_id, oldest_title }) => html`<a href=${jobLink(oldest_id)}>${oldest_title}</a>`,
+    ],
+    ["Submitted", (group) => since(group.since), "number"],
+  ];
+  const byName = ({ name }) => name;
+  return html`${heading}
+    <${Listed} title="Devices" columns=${devices} rows=${fleet.devices} rowKey=${byName}
+      note="Load is the share of the last minute spent checking and timing.">
+      No device has been heard from. Start <code>tunery measurer</code> on a machine that has one.
+    <//>
+    <${Listed} title="Workers" columns=${workers} rows=${fleet.workers} rowKey=${byName}
+      note="Load is the share of the last minute spent on jobs.">
+      No worker is running. Start <code>tunery worker</code>.
+    <//>
+    <${Listed} title="Waiting" columns=${waiting} rows=${fleet.waiting}
+      rowKey=${({ waiting_for }) => waiting_for ?? ""}>
+      No job is waiting.
+    <//>`;
+}
