@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(BIN)/tunery tune matmul m=512 n=512 k=512 --seconds 30 --out log
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 import zipfile
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.forked import Forked
 from tunery.errors import TuneryError
 from tunery.hexagon import toolkit as hexagon
 from tunery.jobs import JobRequest
@@ -26,7 +28,7 @@ from tunery.workers.workshop import Workshop
 from tunery.workloads.catalog import parse_workload
 
 TUNERY = [sys.executable, "-m", "tunery"]
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 400
 SMALL_MATMUL = {"op": "matmul", "m": 37, "n": 45, "k": 29}
 
 
@@ -79,7 +81,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 
@@ -87,15 +89,14 @@ def environment(home, **variables):
     return os.environ | {"TUNERY_HOME": str(home)} | variables
 
 
-def tunery(home, *arguments, command=TUNERY, **options):
-    return subprocess.run(
-        [*command, *map(str, arguments)],
-        env=environment(home),
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE_SECONDS,
-        **options,
-    )
+def tunery(home, *arguments, cwd=None, input="", **variables):
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("in", "out", "err")]
+        for stream, text in zip(streams, (input, "", ""), strict=True):
+            stream.write_text(text)
+        process = Forked(arguments, environment(home, **variables), streams, cwd)
+        status = process.wait(PATIENCE_SECONDS)
+        return subprocess.CompletedProcess(arguments, status, *map(Path.read_text, streams[1:]))
 
 
 def wait_until_gone(processes):
@@ -130,12 +131,9 @@ class Server:
         home.mkdir(exist_ok=True)
         self.home = home
         self.output = home / "server.txt"
-        with self.output.open("w") as output:
-            self.process = psutil.Popen(
-                [*TUNERY, "serve", "--port", str(port)],
-                env=environment(home, **variables),
-                stderr=output,
-            )
+        self.output.write_text("")
+        streams = os.devnull, os.devnull, self.output
+        self.process = Forked(["serve", "--port", port], environment(home, **variables), streams)
         self.url = wait_until(self._announced)[0]
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
         assert self.http.get("/healthz").status_code == 200

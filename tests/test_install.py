@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tunery
+from tests.support import environment
 
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -50,7 +50,13 @@ def test_installed_package_tunes(tmp_path, package):
     shutil.rmtree(source)
 
     arguments = ["tune", "matmul", "m=64", "n=64", "k=64", "--trials", 2, "--out", "log", "--json"]
-    result = tunery(tmp_path, *arguments, command=[prefix / "bin" / "tunery"], cwd=tmp_path)
+    command = [prefix / "bin" / "tunery", *map(str, arguments)]
+    result = subprocess.run(command, env=environment(tmp_path), cwd=tmp_path, capture_output=True)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["best"]["verified"]
     assert (packages / "tunery" / "db" / "migrations" / "env.py").exists()
+    static = Path("tunery", "service", "dashboard", "static")
+    shipped, own = (
+        {p.relative_to(at) for p in (at / static).rglob("*")} for at in (packages, ROOT)
+    )
+    assert shipped == own

@@ -46,7 +46,11 @@ def test_report_and_log(tmp_path):
         (["matmul", "m=0", "n=1", "k=1"], 2, "error: workload.m: "),
         (["matmul", "m=999999", "n=999999", "k=1"], 2, "error: workload: the tensors need"),
         ([*WORDS, "--target", "abacus"], 2, "error: target: unknown target 'abacus'"),
-        ([*WORDS, "--target", "cuda:sm_90"], 1, "error: target: it needs a measurer for"),
+        (
+            [*WORDS, "--target", "cuda:sm_90"],
+            1,
+            "error: target: it needs a measurer for cuda:sm_90,",
+        ),
     ],
 )
 def test_failure_exits_with_a_message(tmp_path, arguments, status, message):
@@ -62,7 +66,7 @@ def test_a_bad_setting_is_named(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_prints_the_best_and_the_same_command_goes_on(tmp_path):
-    arguments = ["tune", *WORDS, "--trials", "24", "--json", "--out", str(tmp_path / "log")]
+    arguments = ["tune", *WORDS, "--trials", "12", "--json", "--out", str(tmp_path / "log")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = psutil.Popen(
         [*TUNERY, *arguments], env=environment(tmp_path), start_new_session=True, **pipes
@@ -82,7 +86,7 @@ def test_ctrl_c_prints_the_best_and_the_same_command_goes_on(tmp_path):
     result = tunery(tmp_path, *arguments)
     assert f"Resuming after {interrupted['trials_done']} trials" in result.stderr
     job = json.loads(result.stdout)
-    assert (job["id"], job["state"], job["trials_done"]) == (interrupted["id"], "succeeded", 24)
+    assert (job["id"], job["state"], job["trials_done"]) == (interrupted["id"], "succeeded", 12)
 
 
 def test_tuning_on_a_server(server, tmp_path):

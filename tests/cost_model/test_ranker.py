@@ -4,6 +4,8 @@ import pytest
 from tests import functions
 from tests.kernels import task_of
 from tests.support import operator
+from tunery.cost_model.accuracy import ordered_pairs
+from tunery.cost_model.feature_names import FEATURE_NAMES
 from tunery.cost_model.features import FeatureExtractor
 from tunery.cost_model.ranker import Example, Ranker
 from tunery.search.rules.plain import Plain
@@ -28,6 +30,25 @@ def test_learns_to_avoid_failures():
     ranked = unseen[np.argsort(Ranker.train(tried).scores(list(unseen)))[::-1]]
     assert (unseen[:, 5] > 0.7).mean() > 0.2
     assert (ranked[:20, 5] > 0.75).sum() == 0
+
+
+def test_the_features_that_matter_are_named():
+    importance = Ranker.train(examples(1, scale=1)).importance()
+    assert list(importance)[:2] == list(FEATURE_NAMES[:2])
+    assert sum(importance.values()) == pytest.approx(1)
+
+
+def test_each_place_has_the_name_of_what_it_holds():
+    task = task_of(operator("matmul m=8 n=4 k=2").prim_func())
+    values = FeatureExtractor(task).features(task.module["main"], Plain(task), {})
+    named = dict(zip(FEATURE_NAMES, values, strict=True))
+    assert (named["Workload: steps"], named["Workload: length of sums"]) == (64, 2)
+    assert (named["Number of stores"], named["Workload: element size"]) == (1, 4)
+    assert named["Busiest store: depth of loops"] == pytest.approx(np.log2(1 + 3))
+
+
+def test_pairs_within_the_noise_are_not_judged():
+    assert ordered_pairs([(0.9, 1.0), (0.5, 1.01), (0.7, 2.0), (0.7, 3.0)]) == (5, 2)
 
 
 def test_survives_being_stored():

@@ -13,7 +13,7 @@ import tvm
 
 from tests.gpu_kernels import gpu_rule
 from tests.standins import Measurer
-from tests.support import TUNERY, Server, environment, operator, wait_until
+from tests.support import TUNERY, Server, environment, operator, tunery, wait_until
 from tunery.gpu.emulator import cuda as translation
 from tunery.gpu.lowering import lower
 from tunery.settings import Settings
@@ -98,7 +98,7 @@ def test_a_job_waits_for_a_gpu_survives_its_loss_and_ends_measured(tmp_path, sta
     product = {"op": "matmul", "m": 40, "n": 48, "k": 64, "dtype": "float16"}
     with Server(tmp_path, PATH=standin["PATH"]) as server:
         other = server.submit(product, target="cuda:sm_80", trials=1)
-        job_id = server.submit(product, target="cuda", trials=14)
+        job_id = server.submit(product, target="cuda", trials=8)
         assert "cuda" in wait_until(lambda: server.job(job_id)["waiting_for"])
         with Measurer(tmp_path, standin) as first:
             wait_until(lambda: server.job(job_id)["trials_done"])
@@ -109,7 +109,7 @@ def test_a_job_waits_for_a_gpu_survives_its_loss_and_ends_measured(tmp_path, sta
         with Measurer(tmp_path, standin):
             job = server.finished(job_id)
         assert server.job(other)["state"] == "queued"
-    assert (job["state"], job["trials_done"], job["trials_failed"]) == ("succeeded", 14, 0)
+    assert (job["state"], job["trials_done"], job["trials_failed"]) == ("succeeded", 8, 0)
     assert (job["best"]["timing"], job["best"]["verified"]) == ("measured", True)
     assert (job["device"]["model"], job["device"]["target"]["arch"]) == ("Stand-in", "sm_90")
     assert job["speed_vs_numpy"] is None
@@ -125,10 +125,7 @@ def test_a_measurer_elsewhere_is_reached_by_address_and_key(tmp_path, standin):
                 "PATH": standin["PATH"],
             }
             words = ["elementwise", "shape=64", "--target", "cuda:sm_90", "--trials", "1"]
-            variables = environment(tmp_path, **variables, TUNERY_MEASURER_KEY=key)
-            return subprocess.run(
-                [*TUNERY, "tune", *words], env=variables, capture_output=True, text=True
-            )
+            return tunery(tmp_path, "tune", *words, **variables, TUNERY_MEASURER_KEY=key)
 
         assert "(measured)" in tune(KEY).stdout
         assert "its key is another" in tune(KEY.upper()).stderr

@@ -5,13 +5,13 @@ import numpy as np
 from tests.support import request
 from tunery.db.leases import Champion, Lease, Progress
 from tunery.db.trials import NewTrial, TaskKey
-from tunery.jobs import TrialStatus
-from tunery.search.candidates import Candidate, Proposal
+from tunery.jobs import Timing, TrialStatus
+from tunery.search.candidates import Candidate, Proposal, Unschedulable
 from tunery.workloads.function import Function
 
 
-def begun(store, workload="1", threads=2, token="mine", arguments=()):
-    job = store.jobs.submit(request())
+def begun(store, workload="1", threads=2, token="mine", arguments=(), job=None):
+    job = job or store.jobs.submit(request())
     lease = Lease(job.id, token)
     assert store.leases.take(lease)
     function = Function(workload, "{}", "", arguments, flops=1e9)
@@ -23,7 +23,13 @@ def begun(store, workload="1", threads=2, token="mine", arguments=()):
     return lease, task
 
 
-def winning(latency, rule="rule"):
-    candidate = Candidate(Proposal(rule, {}), str(latency), "[]", np.zeros(2))
-    trial = NewTrial(candidate, TrialStatus.OK, None, latency, latency, verified=True)
-    return Progress([trial], Champion(trial, latency))
+def winning(latency, rule="rule", timing=Timing.MEASURED, trace="[[], []]"):
+    candidate = Candidate(Proposal(rule, {}), str(latency), trace, np.zeros(2))
+    trial = NewTrial(
+        candidate, TrialStatus.OK, None, latency, latency, verified=True, timing=timing
+    )
+    return Progress([trial], Champion(trial, latency, timing))
+
+
+def failing(status, cause):
+    return Progress([NewTrial(Unschedulable(Proposal("other", {}), cause), status, cause)])

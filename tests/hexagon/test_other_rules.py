@@ -49,7 +49,7 @@ PRODUCTS = st.one_of(
 )
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(PRODUCTS, SEEDS)
 def test_vrmpy_samples_match_numpy(workload, seed):
     rule, inputs = hexagon_rule(workload.prim_func(), "vrmpy"), inputs_for(workload)

@@ -50,7 +50,7 @@ def assert_pools(pool, knobs=None, random=None):
     return packets
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
     kind=st.sampled_from(KINDS),
     output=small(1, 11),

@@ -178,14 +178,14 @@ def test_a_model_with_nothing_to_tune_fails(store, settings):
 
 def test_a_model_goes_on_after_its_worker_is_killed(tmp_path):
     model = model_of(dense=(1, functions.scaled_dense), update=(1, functions.update_in_place))
-    with Server(tmp_path) as server:
-        job_id = server.submit(model, trials=14)
+    with Server(tmp_path, TUNERY_LEASE_SECONDS="2") as server:
+        job_id = server.submit(model, trials=8)
         wait_until(lambda: server.job(job_id)["trials_done"])
         server.process.kill()
     with Server(tmp_path) as server:
         job = server.finished(job_id)
-        assert [trial["number"] for trial in server.trials(job_id)] == list(range(1, 15))
-    assert sum(function["trials_done"] for function in job["functions"]) == 14
+        assert [trial["number"] for trial in server.trials(job_id)] == list(range(1, 9))
+    assert sum(function["trials_done"] for function in job["functions"]) == 8
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx90a"])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import PATIENCE_SECONDS, TUNERY, environment, tunery
+from tests.support import PATIENCE_SECONDS, tunery
 
 PRODUCT = ["matmul", "m=37", "n=45", "k=29"]
 
@@ -103,10 +103,8 @@ def test_a_cuda_pack_gives_a_record_to_a_machine_with_no_gpu(tmp_path, standin, 
     words = ["matmul", "m=32", "n=48", "k=64", "dtype=fp16", "--target", "cuda:sm_90"]
 
     def pack(*options):
-        command = [*TUNERY, "pack", *words, "--trials", "3", *options]
-        subprocess.run(
-            command, cwd=tmp_path, env=environment(tmp_path, PATH=standin["PATH"]), check=True
-        )
+        arguments = "pack", *words, "--trials", 3, *options
+        tunery(tmp_path, *arguments, cwd=tmp_path, PATH=standin["PATH"]).check_returncode()
         done = run_pack(bare_python, tmp_path, **standin)
         assert "3 of 3 candidates were right" in done.stdout, done.stderr
         [result] = json.loads(Path(tmp_path, "results.json").read_text())["workloads"]

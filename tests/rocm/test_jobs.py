@@ -1,12 +1,11 @@
 """ROCm jobs on a machine that has the compiler's parts and no GPU."""
 
 import dataclasses
-import subprocess
 
 import pytest
 
 from tests.gpu_kernels import assert_emulates_numpy, gpu_rule, program_of
-from tests.support import TUNERY, build_with_stock_tvm, environment, operator
+from tests.support import build_with_stock_tvm, operator, tunery
 
 LOGGED = {
     "conv2d n=2 c=32 h=7 w=7 k=48 kernel=3 padding=1 groups=2 dtype=fp16 activation=relu": "mfma",
@@ -40,8 +39,7 @@ def test_stock_tvm_builds_the_log_with_its_script(server, tmp_path):
     ],
 )
 def test_what_cannot_be_built_says_why(tmp_path, target, variables, error):
-    command = [*TUNERY, "tune", "reduce", "shape=9", "--target", target, "--trials", "0"]
-    done = subprocess.run(
-        command, env=environment(tmp_path, **variables), capture_output=True, text=True
+    done = tunery(
+        tmp_path, "tune", "reduce", "shape=9", "--target", target, "--trials", 0, **variables
     )
     assert done.returncode and error in done.stderr

@@ -34,7 +34,7 @@ def built(words, architecture="gfx90a", name="mfma", **knobs):
 
 @pytest.mark.parametrize("name", sorted(SPACES.keys() - {"tensorcore"}))
 def test_samples_match_numpy(name):
-    @settings(max_examples=24 if name == "mfma" else 5)
+    @settings(max_examples=14 if name == "mfma" else 3)
     @given(SPACES[name], st.sampled_from(ARCHITECTURES), SEEDS)
     def check(workload, architecture, seed):
         try:

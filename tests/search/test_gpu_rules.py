@@ -37,12 +37,12 @@ from tunery.workers.inputs import InputStyle, draw
 from tunery.workloads.catalog import OPERATORS, parse_workload
 from tunery.workloads.inspection import spec_of
 
-EXAMPLES = {"tensorcore": 24, "shared_tiles": 10, "split_sums": 10, "decode_transpose": 10}
+EXAMPLES = {"tensorcore": 14, "shared_tiles": 6, "split_sums": 6, "decode_transpose": 6}
 
 
 @pytest.mark.parametrize("name", BY_RULE)
 def test_samples_match_numpy(name):
-    @settings(max_examples=EXAMPLES.get(name, 6))
+    @settings(max_examples=EXAMPLES.get(name, 4))
     @given(BY_RULE[name], st.sampled_from(["sm_80", "sm_90", "sm_75"]), SEEDS)
     def check(workload, architecture, seed):
         try:

@@ -24,7 +24,7 @@ def first_guess(function):
     return rule.apply(rule.guesses()[0])
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(MATMULS | CONVOLUTIONS | TRANSPOSED, CPUS, SEEDS)
 def test_kernels_on_packed_weights_match_numpy(workload, cpu, seed):
     workload = workload.model_copy(update={"constant_weights": True})

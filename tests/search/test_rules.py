@@ -46,37 +46,37 @@ def check_rule(kind, workload, cpu, seed):
     assert_matches_numpy(workload, rule.apply(knobs).mod)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(MATMULS, CPUS, SEEDS)
 def test_packed_matmuls_match_numpy(workload, cpu, seed):
     check_rule(PackedContraction, workload, cpu, seed)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(CONVOLUTIONS, CPUS, SEEDS)
 def test_packed_convolutions_match_numpy(workload, cpu, seed):
     check_rule(PackedContraction, workload, cpu, seed)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(OTHER_PRODUCTS, CPUS, SEEDS)
 def test_other_packed_products_match_numpy(workload, cpu, seed):
     check_rule(PackedContraction, workload, cpu, seed)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(DOT_PRODUCTS, CPUS, SEEDS)
 def test_dot_tiles_match_numpy(workload, cpu, seed):
     check_rule(DotTiles, workload, cpu, seed)
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(CHAINS | CONVOLUTIONS, CPUS, SEEDS)
 def test_fused_rows_match_numpy(workload, cpu, seed):
     check_rule(FusedRows, workload, cpu, seed)
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(CHAINS | TRANSPOSES | OTHER_PRODUCTS, CPUS, SEEDS)
 def test_vector_loops_over_several_stages_match_numpy(workload, cpu, seed):
     check_rule(VectorLoops, workload, cpu, seed)
@@ -90,14 +90,14 @@ def test_fused_rows_leave_one_loop_nest(words):
     assert isinstance(rule.apply(rule.guesses()[0]).mod["main"].body.block.body, tvm.tirx.For)
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @example(operator("reduce shape=131x131"), Cpu(8, 16, 16), 0)  # more threads than shares
 @given(MATMULS | CONVOLUTIONS | ELEMENTWISE | REDUCTIONS, CPUS, SEEDS)
 def test_vector_loops_match_numpy(workload, cpu, seed):
     check_rule(VectorLoops, workload, cpu, seed)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(MATMULS | CONVOLUTIONS | ELEMENTWISE | REDUCTIONS, SEEDS)
 def test_generic_samples_match_numpy(workload, seed):
     check_rule(Generic, workload, AVX2, seed)

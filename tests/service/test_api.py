@@ -236,3 +236,19 @@ def test_records_are_listed_in_pages(client, store):
     rest = client.get("/v1/records", params={"after": first["next"]}).json()
     assert [record["latency_s"] for record in first["records"] + rest["records"]] == [1, 2, 3]
     assert rest["next"] is None
+
+
+def test_jobs_are_searched_and_tuned_more(client):
+    first = submit(client, target="CUDA:sm_90", trials=3).json()
+    other = submit(client).json()
+    more = client.post(f"/v1/jobs/{first['id']}/more", json={"seconds": 5})
+    assert (more.status_code, more.json()["trials"], more.json()["seconds"]) == (202, None, 5)
+    assert problem(client.post(more.headers["Location"] + "/more", json={"trials": -1}), 422)
+
+    def found(**params):
+        return [job["id"] for job in client.get("/v1/jobs", params=params).json()["jobs"]]
+
+    assert found(target="cuda:sm_90", search="MatMul k=29") == [more.json()["id"], first["id"]]
+    assert found(search=other["id"]) == found(target="cpu") == [other["id"]]
+    assert found(search="m=_7") == []
+    assert problem(client.get("/v1/jobs?target=abacus"), 422)[0] == "target"

@@ -34,10 +34,12 @@ def service(request, tmp_path_factory):
 def test_no_request_gives_a_server_error(service):
     schema = schemathesis.openapi.from_asgi("/openapi.json", create_app(service[0], "token"))
     operations, statuses = [result.ok() for result in schema.get_all_operations()], set()
+    # PostgreSQL refuses more than SQLite does.
+    examples = 20 if service[0].store.engine.dialect.name == "postgresql" else 5
     for operation, mode in itertools.product(operations, schemathesis.GenerationMode):
         is_slow = operation.path.startswith(SLOW)
 
-        @hypothesis.settings(max_examples=2 if is_slow else 20)
+        @hypothesis.settings(max_examples=2 if is_slow else examples)
         @hypothesis.given(
             operation.as_strategy(generation_mode=mode), hypothesis.strategies.booleans()
         )

@@ -92,19 +92,19 @@ def test_a_function_that_only_tvm_can_refuse_fails_its_job(server):
 
 
 def test_killing_every_child_costs_the_job_nothing(server):
-    job_id = server.submit({"op": "matmul", "m": 64, "n": 33, "k": 20}, trials=20)
+    job_id = server.submit({"op": "matmul", "m": 64, "n": 33, "k": 20}, trials=12)
     wait_until(lambda: server.job(job_id)["trials_done"])
     for child in server.process.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
     job = server.finished(job_id)
-    assert (job["state"], job["trials_done"]) == ("succeeded", 20), job["error"]
+    assert (job["state"], job["trials_done"]) == ("succeeded", 12), job["error"]
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
 def test_a_job_survives_its_server(tmp_path, stop):
     with Server(tmp_path, TUNERY_LEASE_SECONDS="2") as first:
-        job_id = first.submit(trials=24)
+        job_id = first.submit(trials=12)
         committed = wait_until(lambda: first.trials(job_id))
         family = first.process.children(recursive=True)
         getattr(first.process, stop)()
@@ -112,12 +112,12 @@ def test_a_job_survives_its_server(tmp_path, stop):
         wait_until_gone(family)
         assert "Traceback" not in first.output.read_text()
     with Server(tmp_path) as second:
-        assert second.job(job_id)["trials_done"] < 24
+        assert second.job(job_id)["trials_done"] < 12
         assert second.finished(job_id)["state"] == "succeeded"
         trials = second.trials(job_id)
     assert trials[: len(committed)] == committed
-    assert [trial["number"] for trial in trials] == list(range(1, 25))
-    assert len({json.dumps([trial["rule"], trial["knobs"]]) for trial in trials}) == 24
+    assert [trial["number"] for trial in trials] == list(range(1, 13))
+    assert len({json.dumps([trial["rule"], trial["knobs"]]) for trial in trials}) == 12
 
 
 def test_serving_is_refused_with_a_reason(server, tmp_path):

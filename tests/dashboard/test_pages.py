@@ -1,0 +1,261 @@
+"""The pages over a store of made-up trials, behind tokens, with no worker to change it."""
+
+import contextlib
+import json
+import re
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.reading import (
+    HTML,
+    assert_no_markup,
+    card,
+    expect_problem,
+    field,
+    follow,
+    plotted,
+    press,
+)
+from tests.db.steps import begun, failing, winning
+from tests.fleet.servers import free_port
+from tests.support import Server, request, wait_until
+from tunery.cost_model.accuracy import Pairs
+from tunery.db.devices import Sighting
+from tunery.db.leases import Lease, Progress
+from tunery.db.store import Store
+from tunery.db.workers import Beat
+from tunery.jobs import Timing, TrialStatus
+from tunery.settings import Settings
+from tunery.workers.messages import DeviceInfo
+from tunery.workloads.tensors import TensorSpec
+
+CURVE = "Best speed against time"
+SQUARE = TensorSpec("a", (500, 500), "float32")  # a million bytes
+PROBES = {"op": "matmul", "m": 768, "n": 768, "k": 768}, {"op": "elementwise", "shape": [1 << 24]}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    with contextlib.closing(Store(Settings(home=home))) as store:
+        for _ in range(25):
+            store.jobs.cancel(store.jobs.submit(request({"op": "softmax", "shape": [9]})).id)
+        ids = {}
+        for threads, timing in enumerate(Timing, 1):
+            lease, _ = begun(store, timing, threads, arguments=(SQUARE,))
+            cost = {Timing.MEASURED: 0.01, Timing.EMULATED: 1215}.get(timing)
+            store.leases.commit(lease, failing(TrialStatus.BUILD_FAILED, HTML))
+            store.leases.commit(lease, winning(cost, timing=timing))
+            store.leases.commit(lease, Progress(error=HTML))
+            ids[timing] = lease.job_id
+        waiting = Lease(store.jobs.submit(request(target="cuda:sm_90")).id, "mine")
+        store.leases.take(waiting)
+        store.leases.park(waiting, f"a measurer for {HTML}")
+        store.devices.saw([Sighting(HTML, "1", DeviceInfo("cuda", HTML, 1, "{}"), "gpus:9090")])
+        store.workers.beat(Beat(HTML, waiting.job_id, 0.5, {HTML: 0.25}, False))
+        store.trials.save_cost_model("cpu", b"", 120, {"stride": 0.75, "steps": 0.25})
+        for right in (20, 30, 45, 45):
+            store.trainings.add("cpu", 120, Pairs(50, right))
+        yield SimpleNamespace(home=home, store=store, ids=ids, port=free_port())
+
+
+def serving(stored):
+    no_queue = f"redis+socket://{stored.home}/none"
+    tokens = {"TUNERY_TOKEN": "writer", "TUNERY_READ_TOKEN": "reader"}
+    return Server(stored.home, stored.port, TUNERY_REDIS_URL=no_queue, **tokens)
+
+
+@pytest.fixture(scope="module")
+def server(stored):
+    with contextlib.ExitStack() as stack:
+        url = stack.enter_context(serving(stored)).url
+        yield SimpleNamespace(
+            url=url, stop=stack.close, start=lambda: stack.enter_context(serving(stored))
+        )
+
+
+def sign_in(page, path, token="writer"):
+    page.goto(f"/#{path}")
+    field(page, "Token").fill(token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def views(stored):
+    job = f"/jobs/{stored.ids[Timing.MEASURED]}"
+    return {
+        "/": "softmax",
+        "/new": "The same request with curl",
+        job: "Where the time went",
+        f"{job}?tab=compare&b=1": HTML,
+        f"{job}?tab=apply": "compile_tir",
+        "/records": "Measure the roof",
+        "/devices": "gpus:9090",
+        "/cost-model": "stride",
+        "/nowhere": "No such page",
+    }
+
+
+def test_a_token_is_asked_for_kept_and_obeyed(page, stored):
+    page.goto("/#/new")
+    field(page, "Token").fill("wröng")
+    press(page, "Sign in")
+    expect_problem(page, "Token", "The server has no such token.")
+    sign_in(page, "/new", " reader ")
+    page.reload()
+    expect(page.get_by_role("button", name="Submit job")).to_be_disabled()
+    expect(page.locator("pre")).to_contain_text("Bearer $TUNERY_TOKEN")
+    page.goto("/#/records?target=1-measured")
+    with page.expect_download() as download:
+        card(page, "Logs").get_by_role("button").click()
+    assert json.loads(zipfile.ZipFile(download.value.path()).read("manifest.json"))["threads"] == 1
+    press(page, "Sign out")
+    page.reload()
+    expect(field(page, "Token")).to_be_visible()
+
+
+def test_only_the_page_itself_is_open_and_its_policy_is_enforced(page):
+    page.foreseen += ["TrustedHTML", "TrustedScript", "Content Security Policy"]
+    policy = page.goto("/").headers["content-security-policy"]
+    assert "script-src 'self';" in policy and "unsafe" not in policy
+    for path in ("dashboard/fleet", "dashboard/records", "v1/jobs"):
+        assert page.request.get(path).status == 401
+    attempt = (
+        "html => { try { document.body.innerHTML = html } catch (error) { return error.name } }"
+    )
+    assert page.evaluate(attempt, HTML) == "TypeError"
+
+
+def test_every_view_has_a_url_fits_a_phone_and_keeps_html_as_text(page, stored):
+    page.set_viewport_size({"width": 360, "height": 700})
+    sign_in(page, "/")
+    with_html = set()
+    for path, text in views(stored).items():
+        page.goto(f"/#{path}")
+        page.reload()
+        expect(page.get_by_role("main")).to_contain_text(text)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        assert_no_markup(page)
+        with_html |= {path} if HTML in page.get_by_role("main").inner_text() else set()
+    assert {"/devices", f"/jobs/{stored.ids[Timing.MEASURED]}"} <= with_html
+
+
+def test_jobs_are_paged_and_filtered(page, stored):
+    rows = page.locator("tbody tr")
+    sign_in(page, "/")
+    expect(rows).to_have_count(25)
+    follow(page, "Older")
+    expect(rows).to_have_count(4)
+    field(page, "Search").press_sequentially("K=29 MATMUL")
+    expect(field(page, "Search")).to_have_value("K=29 MATMUL")
+    field(page, "State").select_option("failed")
+    expect(rows).to_have_count(3)
+    page.reload()
+    expect(rows).to_have_count(3)
+    field(page, "State").select_option("")
+    field(page, "Target").select_option(label="cuda:sm_90")
+    expect(rows).to_have_text([re.compile("Waiting for a measurer for <img")])
+
+
+def test_what_was_not_measured_never_looks_as_if_it_were(page, stored):
+    shown = {
+        Timing.MEASURED: "100 GFLOP/s",
+        Timing.EMULATED: "1,215 packets emulated",
+        Timing.NONE: "not measured",
+    }
+    sign_in(page, "/")
+    for timing, text in shown.items():
+        for path in ("/", "/records", f"/jobs/{stored.ids[timing]}"):
+            page.goto(f"/#{path}")
+            expect(page.locator(f".result[data-timing={timing}]")).to_contain_text(text)
+        if timing != Timing.MEASURED:
+            expect(card(page, "Rules")).to_be_visible()
+            assert not re.search(r"GFLOP|[\d,]+ (ms|min)", page.get_by_role("main").inner_text())
+    page.goto(f"/#/jobs/{stored.ids[Timing.EMULATED]}")
+    assert plotted(page, CURVE)["rule"] == [[0, 1215]]
+    expect(card(page, CURVE).locator(".chip")).to_have_text("emulated")
+
+
+def test_the_keyboard_reaches_a_job_and_the_theme_is_kept(page, stored):
+    def background():
+        return page.evaluate("getComputedStyle(document.body).backgroundColor")
+
+    sign_in(page, "/?state=failed")
+    page.reload()
+    expect(page.locator("tbody tr")).to_have_count(3)
+    for key in ["Tab", "Enter", *["Tab"] * 5, "Enter"]:
+        page.keyboard.press(key)
+    page.wait_for_url(f"**/{stored.ids[Timing.NONE]}")
+    expect(page.get_by_role("main")).to_be_focused()
+    light = background()
+    page.emulate_media(color_scheme="dark")
+    assert background() != light
+    field(page, "Theme").select_option("light")
+    page.reload()
+    assert background() == light
+
+
+def test_the_cost_model_is_judged_over_time(page):
+    sign_in(page, "/cost-model")
+    assert [y for _, y in plotted(page, "Rank accuracy")["accuracy"]] == [0.4, 0.6, 0.9, 0.9]
+    expect(page.locator("dl")).to_contain_text("70%over 200 pairs")
+
+
+def test_the_roof_is_measured_by_two_jobs(page, stored):
+    page.foreseen.append("422")
+    sign_in(page, "/records?shape=500x500")
+    assert plotted(page, "Roofline") == {"rule": [[1000, 100]]}
+    press(page, "Measure the roof")
+    expect(card(page, "Roofline")).to_contain_text("Measuring the roof")
+    for probe in PROBES:
+        title = request(probe).workload.title()
+        [job] = wait_until(
+            lambda t=title: page.title() and stored.store.jobs.newest(None, 9, None, t)
+        )
+        lease, _ = begun(stored.store, title, threads=1, job=job)
+        stored.store.leases.commit(lease, winning(0.005))
+    expect(card(page, "Roofline")).to_contain_text("The roof is")
+    peak, bandwidth = 2 * 768**3 / 5e6, 3 * 4 * 2**24 / 5e6
+    lines = wait_until(lambda: plotted(page, "Roofline").get("float32 peak, 181 GFLOP/s"))
+    assert lines[0] == pytest.approx([peak / bandwidth, peak])
+    field(page, "Shape").fill("500x50")
+    expect(card(page, "Best records")).to_contain_text("No record matches")
+    field(page, "Shape").fill("large")
+    expect_problem(page, "Shape", re.compile("as in 56x56"))
+
+
+def test_a_crowd_is_drawn_whole_under_an_earlier_jobs_record(page, stored):
+    store = stored.store
+    store.leases.commit(begun(store, "crowd", threads=8)[0], winning(0.5))
+    lease, _ = begun(store, "crowd", threads=8)
+    store.leases.commit(lease, Progress([winning(1 + n / 1000).trials[0] for n in range(1500)]))
+    sign_in(page, f"/jobs/{lease.job_id}?against=trials")
+    expect(card(page, "Rules")).to_contain_text("from an earlier job")
+    series = plotted(page, CURVE)
+    assert series["an earlier job's record"] == [[0, 2], [1500, 2]]
+    assert len(series["rule"]) == 1500
+    canvas = card(page, CURVE).locator("canvas")
+    dot = "c => { const { x, y } = Chart.getChart(c).getDatasetMeta(2).data[50]; return { x, y } }"
+    canvas.click(position=canvas.evaluate(dot))
+    expect(card(page, "Two trials side by side")).to_contain_text(re.compile(r"Trial \d{3}"))
+
+
+def test_a_page_follows_its_job_through_a_restart_and_a_retraction(page, server, stored):
+    page.foreseen.append("net::ERR_")
+    lease, task = begun(stored.store, "restart", threads=9)
+    stored.store.leases.commit(lease, winning(0.5))
+    sign_in(page, f"/jobs/{lease.job_id}")
+    assert plotted(page, CURVE)["rule"] == [[0, 2]]
+    server.stop()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    assert plotted(page, CURVE)["rule"] == [[0, 2]]
+    wrong = {stored.store.trials.record(task).trial_id: (TrialStatus.WRONG, "it differs")}
+    stored.store.leases.commit(lease, Progress(retracted=wrong))
+    stored.store.leases.commit(lease, winning(1.0))
+    server.start()
+    wait_until(lambda: plotted(page, CURVE)["rule"] == [[0, 1]])
+    expect(card(page, "Failures")).to_contain_text("it differs")
+    expect(page.get_by_role("alert")).to_have_count(0)

@@ -1,0 +1,219 @@
+"""Real jobs, from the form to the log."""
+
+import json
+import re
+import subprocess
+import sys
+import zipfile
+
+import onnx
+import pytest
+import tvm
+from playwright.sync_api import expect
+from tvm import te
+
+from tests.dashboard.reading import (
+    HTML,
+    assert_no_markup,
+    card,
+    expect_problem,
+    field,
+    follow,
+    job_shown,
+    plotted,
+    press,
+)
+from tests.models import small
+from tests.support import request, wait_until
+from tunery.workloads.catalog import OPERATORS, parse_workload
+
+CURVE = "Best speed against time"
+
+
+def curl_shown(page):
+    return page.get_by_role("group", name="The same request with curl").inner_text()
+
+
+def run_curl(page, folder):
+    command = curl_shown(page).replace("curl", "curl --silent --noproxy '*'", 1)
+    return json.loads(subprocess.check_output(["sh", "-c", command], cwd=folder))
+
+
+def doubling(name):
+    x = te.placeholder((33, 65), "float32", name)
+    return tvm.ir.save_json(te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)]))
+
+
+def test_from_the_form_to_the_log_and_a_second_job_cancelled(page, server, tmp_path):
+    page.goto("/")
+    follow(page, "Fill in the form")
+    expect(card(page, "Target").get_by_role("radio", name="CPU 1 ready")).to_be_checked()
+    for label, text in {"m": "37", "n": " 45 ", "k": "29", "Trials": "12"}.items():
+        field(page, label).fill(text)
+    press(page, "Submit job")
+    job_id = job_shown(page)
+
+    early = plotted(page, CURVE)["best so far"]
+    wait_until(lambda: plotted(page, CURVE)["best so far"][-1][0] > early[-1][0])
+    expect(page.get_by_text("succeeded")).to_be_visible()
+    field(page, "Timings").select_option("first")
+    job, trials = server.job(job_id), server.trials(job_id)
+    speeds = sorted(2 * 37 * 45 * 29 / t["latency_s"] / 1e9 for t in trials if t["latency_s"])
+    wait_until(lambda: plotted(page, CURVE)["best so far"][-1][1] == pytest.approx(speeds[-1]))
+    for title in (CURVE, "Predicted against measured"):
+
+        def dots(title=title):
+            by_rule = plotted(page, title).items()
+            return sorted(y for rule, own in by_rule if rule != "best so far" for _, y in own)
+
+        wait_until(lambda: dots() == pytest.approx(speeds))
+    field(page, "Timings").select_option("")
+    winner = pytest.approx(job["best"]["gflops"])
+    wait_until(lambda: winner in [y for _, y in plotted(page, CURVE)[job["best"]["rule"]]])
+    for rule in job["rules"]:
+        expect(card(page, "Rules")).to_contain_text(rule["declined"] or rule["rule"])
+    split = server.http.get(f"/dashboard/jobs/{job_id}/details").json()["time_split"]
+    assert min(split.values()) > 0 and sum(split.values()) <= job["seconds_used"]
+    expect(card(page, "Where the time went")).to_contain_text("Measurement")
+
+    follow(page, "Compare trials")
+    field(page, "Left trial").fill("2")
+    for knob in [*trials[0]["knobs"], "Trial 1", "Trial 2"]:
+        expect(card(page, "Two trials side by side")).to_contain_text(knob)
+    field(page, "Right trial").fill("13")
+    expect_problem(page, "Right trial", "There is no such trial.")
+
+    follow(page, "Best kernel")
+    expect(page.locator("pre .token.keyword").first).to_be_visible()
+    for title, text in {
+        "Schedule": "apply_trace",
+        "Scheduled TIR": "prim_func",
+        "Generated code": ".text",
+    }.items():
+        follow(page, title)
+        expect(page.locator("pre")).to_contain_text(text)
+
+    follow(page, "Apply")
+    with page.expect_download() as download:
+        press(page, "Download log")
+    assert (
+        download.value.suggested_filename in page.get_by_role("group", name="Unpack").inner_text()
+    )
+    zipfile.ZipFile(download.value.path()).extractall(tmp_path / "log")
+    snippet = page.get_by_role("group", name="Then, in Python").inner_text()
+    subprocess.run([sys.executable, "-I", "-c", snippet], cwd=tmp_path, check=True)
+
+    press(page, "Tune more")
+    field(page, "Seconds").fill("600")
+    press(page, "Start")
+    wait_until(lambda: page.title() and job_id not in page.url)
+    expect(page.get_by_text("running", exact=True)).to_be_visible()
+    press(page, "Cancel job")
+    expect(page.get_by_text("cancelled", exact=True)).to_be_visible()
+    second = server.job(job_shown(page))
+    assert (second["state"], second["workload"]) == ("cancelled", job["workload"])
+
+    page.goto("/#/cost-model")
+    expect(card(page, "The features that matter")).to_contain_text("Rule: its own estimate")
+    assert plotted(page, "Training size over time")["examples"][-1][1] >= 12
+    page.goto("/#/devices")
+    for title in ("Devices", "Workers"):
+        expect(
+            card(page, title).get_by_role("img", name=re.compile(r"Load: (?!0%)"))
+        ).to_be_visible()
+
+
+def test_errors_stand_beside_their_fields(page, server):
+    page.foreseen.append("422")
+    page.goto("/#/new?op=conv2d")
+    for label, text in {"c": "", "h": "1,024", "kernel": "3x0", "Seconds": HTML}.items():
+        field(page, label).fill(text)
+    page.get_by_role("radio", name="Another").check()
+    field(page, "Its name or JSON").fill("abacus")
+    press(page, "Submit job")
+    causes = {"c": "required", "h": "integer", "kernel": "equal to 1", "Seconds": "<img src"}
+    for label, cause in (causes | {"Its name or JSON": "abacus"}).items():
+        expect_problem(page, label, re.compile(cause))
+    expect(field(page, "c")).to_be_focused()
+    expect(field(page, "w")).to_have_value("56")
+    assert_no_markup(page)
+
+
+def test_every_operator_and_preset_makes_a_valid_request(page):
+    def body():
+        return request(**json.loads(curl_shown(page).split("'")[-2]))
+
+    page.goto("/#/new")
+    for name, operator in OPERATORS.items():
+        field(page, "Operator").select_option(name)
+        expect(page.locator("pre")).to_contain_text(f'"{name}"')
+        assert body().workload == parse_workload(operator.example())
+    presets = page.evaluate("import('./dashboard/static/form/presets.js').then(m => m.PRESETS)")
+    for name, workload in presets.items():
+        field(page, "Preset").select_option(name)
+        assert body().workload == parse_workload(workload)
+
+
+def test_a_tir_file_whose_names_hold_html(page, server, tmp_path):
+    page.goto("/#/new?source=tir")
+    press(page, "Submit job")
+    expect_problem(page, "TIR file", "Choose a file.")
+    file = tmp_path / "it's $(a) file.json"
+    file.write_text("@T.prim_func")
+    field(page, "TIR file").set_input_files(file)
+    press(page, "Submit job")
+    expect_problem(page, "TIR file", re.compile("for TVMScript, use tunery tune"))
+
+    file.write_text(doubling(HTML), "utf-8-sig", newline="\r\n")
+    press(page, "Submit job")
+    expect_problem(page, "TIR file", re.compile("has changed"))
+    field(page, "TIR file").set_input_files(file)
+    field(page, "Trials").fill("0")
+    press(page, "Submit job")
+    expect(page.locator(".result")).to_contain_text("not measured")
+    expect(page.get_by_role("main")).to_contain_text(f"{HTML}: float32[33")
+    assert_no_markup(page)
+
+    page.goto("/#/new?source=tir")
+    file.write_text(json.dumps({"op": "tir", "module": doubling("x")}))
+    field(page, "TIR file").set_input_files(file)
+    field(page, "Trials").fill("0")
+    expect(page.locator("pre")).not_to_contain_text('"module"')
+    assert server.finished(run_curl(page, tmp_path)["id"])["state"] == "succeeded"
+
+
+def test_an_onnx_file_is_submitted(page, server, tmp_path):
+    page.foreseen.append("422")
+    onnx.save(small.onnx_model(), file := tmp_path / "<b>small & co.onnx")
+    page.goto("/#/new?source=onnx")
+    field(page, "ONNX file").set_input_files(file)
+    press(page, "Submit job")
+    expect_problem(page, "Dynamic dimensions", re.compile("as in batch=1"))
+    field(page, "Dynamic dimensions").fill("batch=2")
+    press(page, "Submit job")
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"{file.name} batch=2")
+    press(page, "Cancel job")
+    expect(page.get_by_text("cancelled", exact=True)).to_be_visible()
+
+
+def test_a_model_shows_its_functions_and_is_tuned_more(page, server):
+    functions = [
+        {"name": HTML, "calls": 3, "module": doubling("x")},
+        {"name": "broken", "module": "{}"},
+    ]
+    job = server.tune({"op": "model", "name": HTML, "functions": functions}, trials=2)
+    page.goto(f"/#/jobs/{job['id']}")
+    expect(page.get_by_role("heading", level=1)).to_have_text(HTML)
+    expect(card(page, "Functions").last).to_contain_text(job["functions"][1]["error"])
+    both, [tuned, _] = plotted(page, "The heaviest functions"), job["functions"]
+    assert both["before"] == [[pytest.approx(3 * tuned["untuned_s"]), HTML]]
+    assert both["after"] == [[pytest.approx(3 * tuned["latency_s"]), HTML]]
+    follow(page, HTML)
+    expect(card(page, "Rules")).to_contain_text("Declined:")
+    assert tuned["rule"] in plotted(page, CURVE)
+    assert_no_markup(page)
+
+    more = server.http.post(f"/v1/jobs/{job['id']}/more", json={"trials": 1}).json()
+    more = server.finished(more["id"])
+    assert [f["state"] for f in more["functions"]] == ["tuned", "failed"]
+    assert more["workload"] == job["workload"] | {"retune": True}
