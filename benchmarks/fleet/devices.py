@@ -1,16 +1,12 @@
 """Trials a second with one simulated device and with four. See `simulated`."""
 
 import contextlib
-import re
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import typer
 
-from benchmarks.tuners import ENVIRONMENT
+from benchmarks.processes import started
 from tunery.db.store import Store
 from tunery.jobs import JobRequest
 from tunery.settings import Settings
@@ -18,16 +14,6 @@ from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 
 WORKLOAD = {"op": "matmul", "m": 128, "n": 192, "k": 160}
-
-
-@contextlib.contextmanager
-def started(ready: str, *command: object) -> Iterator[re.Match[str]]:
-    words = [sys.executable, "-m", *map(str, command)]
-    with subprocess.Popen(words, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield next(filter(None, (re.search(ready, line) for line in process.stderr or ())))
-        finally:
-            process.terminate()
 
 
 def trials_a_second(devices: int, delay: float, seconds: float) -> float:
