@@ -1,6 +1,7 @@
 """Helpers that drive Tunery as its users do."""
 
 import contextlib
+import fcntl
 import io
 import json
 import os
@@ -75,6 +76,14 @@ def require_tools(kind):
             pytest.skip(lacks)
     except TuneryError as lacks:
         pytest.skip(str(lacks))
+
+
+@contextlib.contextmanager
+def network_lock(changing):
+    """Chromium drops its requests, even to loopback, whenever a link comes or goes."""
+    with Path(tempfile.gettempdir(), f"tunery-tests-{os.getuid()}.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if changing else fcntl.LOCK_SH)
+        yield
 
 
 def wait_until(condition):

@@ -3,8 +3,7 @@
 It checks each kernel for real, on one thread, and then each call takes a fixed delay.
 Usage: python -m benchmarks.fleet.simulated DELAY FOLDER OPTIONS...
 
-Files in FOLDER change it: `slow` triples its times, and `broken` makes every result wrong. It
-notes in `calls` when each call starts and ends.
+Files in FOLDER change it: `slow` triples its times, and `broken` makes every result wrong.
 """
 
 import sys
@@ -49,10 +48,7 @@ class Simulated(CpuDevice):
 
 
 def delayed(self: Any, cases: str, bench: Any = service._Service._bench) -> Any:
-    start = time.time()
     time.sleep(DELAY)
-    with (FOLDER / "calls").open("a") as calls:
-        print(start, time.time(), file=calls)
     return bench(self, cases)
 
 

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import PATIENCE_SECONDS
+from tests.support import PATIENCE_SECONDS, network_lock
 
 expect.set_options(timeout=PATIENCE_SECONDS * 250)
 
@@ -12,7 +12,7 @@ expect.set_options(timeout=PATIENCE_SECONDS * 250)
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium") or pytest.skip("no chromium; .ci/run installs it")
-    with sync_playwright() as playwright:
+    with network_lock(changing=False), sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
 

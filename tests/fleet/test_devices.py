@@ -5,7 +5,7 @@ import itertools
 import os
 import signal
 import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -13,10 +13,13 @@ import pytest
 
 from tests.fleet.composed import ROOT
 from tests.fleet.servers import Part, free_port
-from tests.support import SMALL_MATMUL, TUNERY, request, wait_until
+from tests.support import PATIENCE_SECONDS, SMALL_MATMUL, TUNERY, request, wait_until
 from tunery.fleet.registry import Tracker
 from tunery.settings import Settings
+from tunery.workers.compiler import Compiler
 from tunery.workers.measurers import attached, rpc_client
+from tunery.workers.measurers.client import AttachedMeasurer
+from tunery.workers.relay import Relay
 from tunery.workers.worker import Worker
 from tunery.workers.workshop import Workshop
 
@@ -47,7 +50,7 @@ def devices(tmp_path_factory):
 
 @pytest.fixture
 def settings(tmp_path, devices):
-    for name, file in itertools.product(NAMES, ("calls", "slow", "broken")):
+    for name, file in itertools.product(NAMES, ("slow", "broken")):
         (devices.folder / name / file).unlink(missing_ok=True)
     return Settings(home=tmp_path, tracker=devices.tracker, measurer_key=KEY, slice_seconds=0.5)
 
@@ -73,28 +76,36 @@ def tune(store, workshop, settings, trials, rows=37):
     return {device.name: device for device in store.devices.all()}
 
 
-def calls_of(devices, name):
-    return [tuple(map(float, line.split())) for line in (devices.folder / name / "calls").open()]
+def test_a_job_uses_every_device_at_once_and_builds_meanwhile(
+    store, workshop, settings, monkeypatch
+):
+    """No timing may end until all three have begun, and the third is built after the others."""
+    measure, busy, all_busy = AttachedMeasurer.measure, set(), threading.Event()
 
+    def held(self, cases, limit, binary, pacer):
+        if pacer:  # the first round has none, and is one batch
+            busy.add(self.address)
+            if len(busy) == len(NAMES):
+                all_busy.set()
+            assert all_busy.wait(PATIENCE_SECONDS)
+        return measure(self, cases, limit, binary, pacer)
 
-def overlap(*spans):
-    return max(start for start, _ in spans) < min(end for _, end in spans)
+    def build_once_a_device_is_busy(self, traces, link=True):
+        if relayed:
+            wait_until(lambda: busy)
+        return build(self, traces, link)
 
+    def noting(self, *arguments):
+        add(self, *arguments)
+        relayed.extend(self.trials if self._pacer else [])
 
-def test_a_job_uses_every_device_at_once_and_builds_meanwhile(store, workshop, settings, devices):
-    builds, call = [], workshop.pool.call
-
-    def noting(function, *arguments, **options):
-        start, result = time.time(), call(function, *arguments, **options)
-        builds.extend([(start, time.time())] * function.endswith(":build"))
-        return result
-
-    workshop.pool.call = noting
+    build, add, relayed = Compiler.build, Relay.add, []
+    monkeypatch.setattr(AttachedMeasurer, "measure", held)
+    monkeypatch.setattr(Compiler, "build", build_once_a_device_is_busy)
+    monkeypatch.setattr(Relay, "add", noting)
     patient = settings.model_copy(update={"slice_seconds": 30})
-    assert {device.state for device in tune(store, workshop, patient, 16).values()} == {"ready"}
-    calls = [calls_of(devices, name) for name in NAMES]
-    assert any(overlap(*spans) for spans in itertools.product(*calls))
-    assert any(overlap(*spans) for spans in itertools.product(builds, itertools.chain(*calls)))
+    assert {device.state for device in tune(store, workshop, patient, 9).values()} == {"ready"}
+    assert all_busy.is_set()
 
 
 def test_two_workers_share_the_devices(store, workshop, settings):

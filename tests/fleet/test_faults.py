@@ -18,6 +18,7 @@ from tests.support import (
     Server,
     apply_with_stock_tvm,
     environment,
+    network_lock,
     random_arrays,
     wait_until,
     wait_until_gone,
@@ -165,7 +166,11 @@ def another_host(name):
 
 def test_the_link_to_a_measurer_on_another_host_is_cut(tmp_path):
     name = f"tunery{os.getpid()}"
-    with another_host(name) as (ip, near, far), contextlib.ExitStack() as stack:
+    with (
+        network_lock(changing=True),
+        another_host(name) as (ip, near, far),
+        contextlib.ExitStack() as stack,
+    ):
         variables = QUICK | {"TUNERY_TRACKER": f"{near}:9190", "TUNERY_MEASURER_KEY": "k" * 16}
 
         def start(ready, *command):
