@@ -11,6 +11,7 @@ from tvm.ir import Expr
 from tvm.tirx import Buffer, PrimFunc, Stmt
 
 from ..tir.nodes import is_call, nodes_of, substituted
+from ..tir.statements import is_trusted
 
 _MARK = "checked_index"
 
@@ -62,7 +63,7 @@ class Flow:
                 axes = (axis.var for axis in node.block.iter_vars)
                 self.values.update(zip(axes, node.iter_values, strict=True))
                 self.views |= {view.buffer: view.source.source for view in node.block.match_buffers}
-            else:
+            elif not is_trusted(node.value):
                 self.values[node.var] = node.value
 
     def loaded(self, expression: Any) -> Iterator[Buffer]:

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ..tir.nodes import long
 from .extents import simplified
+from .levels import Dequantized
 from .tensors import compute
 
 
@@ -38,7 +39,9 @@ def term(value: Any) -> Any:
 
 
 def as_tensor(value: Any) -> Any:
-    """Formulas as a tensor that is filled at run time. Anything else stays as it is."""
+    """Formulas or levels as a tensor that is computed at run time. Anything else stays as it is."""
+    if isinstance(value, Dequantized):
+        return value.tensor()
     if not isinstance(value, Formulas):
         return value
 

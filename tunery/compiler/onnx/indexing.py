@@ -39,12 +39,12 @@ COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _from_start(index: Any, extent: Any) -> Any:
+def from_start(index: Any, extent: Any) -> Any:
     """An index that may count from the end, counted from the start."""
     return tirx.Select(index < 0, long(index) + extent, long(index))
 
 
-def _checked(indices: Tensor, extent: Any) -> Tensor:
+def checked_indices(indices: Tensor, extent: Any) -> Tensor:
     """Constant indices must be in range at every size. The built model checks the others."""
     if not is_known(indices) or not indices.size or not is_ranged(extent):
         return indices
@@ -62,7 +62,7 @@ def _require_inside(indices: Tensor, x: Tensor, axis: int) -> None:
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     is_fixed = is_known(indices) and isinstance(shape(x)[axis], int)
-    return tensors.take(x, _checked(indices, shape(x)[axis]), axis, from_end=not is_fixed)
+    return tensors.take(x, checked_indices(indices, shape(x)[axis]), axis, from_end=not is_fixed)
 
 
 @converts("Gather")
@@ -74,13 +74,13 @@ def _gather(node: Node) -> Tensor:
 @converts("GatherElements")
 def _gather_elements(node: Node) -> Tensor:
     x, axis = node.input(), axis_of(node.attribute("axis", 0), rank(node.input()))
-    indices = _checked(node.input(1), shape(x)[axis])
+    indices = checked_indices(node.input(1), shape(x)[axis])
     if is_known(indices) and not indices.size:
         return np.zeros(shape(indices), dtype(x))
     _require_inside(indices, x, axis)
 
     def element(at: list[Any], data: Any, index: Any) -> Any:
-        return data(*replaced(at, axis, _from_start(index(*at), data.shape[axis])))
+        return data(*replaced(at, axis, from_start(index(*at), data.shape[axis])))
 
     return compute("gather_elements", shape(indices), element, x, indices)
 
@@ -92,12 +92,12 @@ def _gather_nd(node: Node) -> Tensor:
     require_equal(outer[:batch], shape(x)[:batch], "the indices' batch extents")
     if is_known(indices):
         for axis in range(depth):
-            _checked(indices[..., axis], shape(x)[batch + axis])
+            checked_indices(indices[..., axis], shape(x)[batch + axis])
 
     def element(at: list[Any], data: Any, index: Any) -> Any:
         picked = (index(*at[: len(outer)], axis) for axis in range(depth))
         return data(
-            *at[:batch], *map(_from_start, picked, list(data.shape)[batch:]), *at[len(outer) :]
+            *at[:batch], *map(from_start, picked, list(data.shape)[batch:]), *at[len(outer) :]
         )
 
     return compute("gather_nd", outer + shape(x)[batch + depth :], element, x, indices)

@@ -1,4 +1,4 @@
-"""ONNX's products, normalizations, softmax and quantization."""
+"""ONNX's products, normalizations and softmax."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,14 +32,14 @@ from .tensors import (
 )
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out_dtype: str | None = None) -> Tensor:
     depths = shape(a)[-1], shape(b)[-min(rank(b), 2)]
     if all(map(is_ranged, depths)):
         require_equal(depths[:1], depths[1:], "the first factor's columns")
     is_fixed = all(isinstance(size, int) for size in shape(a) + shape(b))
     if is_fixed and any(is_known(x) and not x.size for x in (a, b)):
-        return np.matmul(np.zeros(shape(a)), np.zeros(shape(b))).astype(dtype(a))
-    return call(relax.op.matmul, a, b)
+        return np.matmul(np.zeros(shape(a)), np.zeros(shape(b))).astype(out_dtype or dtype(a))
+    return call(relax.op.matmul, a, b, out_dtype=out_dtype)
 
 
 @converts("MatMul")
@@ -275,116 +275,3 @@ def _local_response_norm(node: Node) -> Tensor:
 
     result = elementwise("lrn", scaled, x, compute("lrn_squares", shape(x), squares, x))
     return cast(result, dtype(node.input()))
-
-
-def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    limits = np.iinfo(dtype(zero))
-
-    def formula(value: Any, offset: Any) -> Any:
-        level = tirx.nearbyint(value) + offset.astype(str(value.ty))
-        level = tirx.min(tirx.max(level, number(limits.min, level)), number(limits.max, level))
-        return level.astype("int32").astype(dtype(zero))
-
-    return elementwise("quantize", formula, call(relax.op.divide, x, scale), zero)
-
-
-def less_zero_point(x: Tensor, zero: Tensor | None) -> Tensor:
-    x, zero = cast(x, "int32"), np.array(0, "int32") if zero is None else cast(zero, "int32")
-    if is_known(zero) and is_known(x):
-        return np.asarray(x - zero)
-    return x if is_known(zero) and not zero.any() else call(relax.op.subtract, x, zero)
-
-
-def _spread(parameter: Tensor, x: Tensor, node: Node) -> Tensor:
-    """A scale or zero point of a tensor, an axis or blocks, shaped to broadcast against `x`."""
-    axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
-    if math.prod(shape(parameter)) == 1:
-        return reshape(parameter, [])
-    axis = axis_of(axis, rank(x))
-    if not block:
-        return along(parameter, axis, rank(x))
-    if is_known(parameter):
-        return parameter.take(np.arange(shape(x)[axis]) // block, axis)
-    return compute(
-        "blocks", shape(x), lambda at, p: p(*replaced(at, axis, at[axis] // block)), parameter
-    )
-
-
-@converts("QuantizeLinear")
-def _quantize_linear(node: Node) -> Tensor:
-    x, code = node.input(), node.attribute("output_dtype", 0)
-    node.attribute("saturate", 1)  # applies only to 8-bit floats, which are refused
-    zero = node.optional(2, np.zeros((), dtype_named(code) if code else "uint8"))
-    tensors.checked_dtype(dtype(zero))
-    scale, precision = _spread(node.input(1), x, node), node.attribute("precision", 0)
-    kind = dtype_named(precision) if precision else dtype(scale)
-    return quantize(cast(x, kind), cast(scale, kind), _spread(zero, x, node))
-
-
-@converts("DequantizeLinear")
-def _dequantize_linear(node: Node) -> Tensor:
-    x, zero, code = node.input(), node.optional(2), node.attribute("output_dtype", 0)
-    if "float" in dtype(x):
-        raise tensors.UnsupportedError(f"the type {dtype(x)} is not supported")
-    scale = _spread(node.input(1), x, node)
-    kind = dtype_named(code) if code else dtype(scale)
-    levels = cast(less_zero_point(x, None if zero is None else _spread(zero, x, node)), "float32")
-    scale = cast(scale, "float32")
-    both_known = is_known(levels) and is_known(scale)
-    return cast(
-        np.asarray(levels * scale) if both_known else call(relax.op.multiply, levels, scale), kind
-    )
-
-
-def _per_row(parameter: Tensor | None) -> Tensor | None:
-    is_vector = parameter is not None and rank(parameter) == 1 and shape(parameter) != [1]
-    return reshape(parameter, [-1, 1]) if is_vector else parameter
-
-
-def signed_bytes(weights: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
-    """Known weights as int8, and what must be taken from those to give their `levels`."""
-    fits = levels.min() >= -128 and levels.max() <= 127
-    signed = levels if fits else weights.astype("int32") - 128 * (dtype(weights) == "uint8")
-    return signed.astype("int8"), signed - levels
-
-
-def less_product(total: Tensor, zero: Tensor | None, sums: Tensor) -> Tensor:
-    if zero is None or (is_known(zero) and not zero.any()):
-        return total
-    return call(relax.op.subtract, total, call(relax.op.multiply, cast(zero, "int32"), sums))
-
-
-def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
-    """(a - a_zero) @ (b - b_zero) in int32.
-
-    With known weights, the zero points are taken from the sums. The operands then stay bytes, which
-    a CPU multiplies four at a time.
-    """
-    levels = less_zero_point(b, b_zero)
-    if not is_known(levels) or rank(b) != 2 or rank(a) < 2 or not b.size or is_known(a):
-        return matmul(less_zero_point(a, a_zero), levels)
-    signed, excess = signed_bytes(b, levels)
-    total = call(relax.op.matmul, a, signed, out_dtype="int32")
-    if excess.any():
-        row_sums = call(relax.op.sum, cast(a, "int32"), -1, keepdims=True)
-        total = less_product(total, excess[0], row_sums)
-    return less_product(total, a_zero, levels.sum(axis=0, dtype="int32"))
-
-
-@converts("MatMulInteger")
-def _matmul_integer(node: Node) -> Tensor:
-    a, b = node.input(0), node.input(1)
-    return integer_matmul(a, _per_row(node.optional(2)), b, node.optional(3))
-
-
-def requantize(total: Tensor, first: Tensor, second: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """Quantize a sum of products of two tensors, whose scales are `first` and `second`."""
-    factor = call(relax.op.multiply, widened(first), widened(second))
-    return quantize(call(relax.op.multiply, cast(total, "float32"), factor), widened(scale), zero)
-
-
-@converts("QLinearMatMul")
-def _quantized_matmul(node: Node) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.inputs()
-    total = integer_matmul(a, _per_row(a_zero), b, b_zero)
-    return requantize(total, _per_row(a_scale), b_scale, _per_row(scale), _per_row(zero))

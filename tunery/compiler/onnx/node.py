@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from .formulas import Formulas, as_tensor
+from .levels import Dequantized
 from .tensors import Tensor, UnsupportedError, checked_dtype, dtype, is_known, shape
 
 # A tensor, a sequence of them as a tuple, or None for what is absent.
@@ -22,6 +23,8 @@ GraphRunner = Callable[[Any, Sequence[Value]], list[Value]]
 CONVERTERS: dict[str, Converter] = {}
 # These take over when a converter above finds that a shape is not known at import.
 RUN_TIME_CONVERTERS: dict[str, Converter] = {}
+# These come first if an input is `Dequantized`. NotImplemented passes the node on.
+LEVEL_CONVERTERS: dict[str, Converter] = {}
 REQUIRED: Any = object()
 # The attributes of ONNX Runtime's operators that their converters do not read, with the values that
 # change nothing. Its schemas cannot say: a log is built without it, and they omit many defaults.
@@ -46,8 +49,7 @@ NEUTRAL: dict[str, dict[str, Sequence[Any] | None]] = {
         "smooth_softmax": [-1, 0],
         "v_quant_type": ["NONE"],
     },
-    # An accuracy level allows a less exact result, and does not ask for one.
-    "com.microsoft.MatMulNBits": {"accuracy_level": None, "weight_prepacked": [0]},
+    "com.microsoft.MatMulNBits": {"weight_prepacked": [0]},
     "com.microsoft.RotaryEmbedding": {"is_packed_batching": [0], "scale": [1]},
 }
 
@@ -69,6 +71,7 @@ def converts(
 
 
 converts_at_run_time = functools.partial(converts, table=RUN_TIME_CONVERTERS)
+converts_levels = functools.partial(converts, table=LEVEL_CONVERTERS)
 
 
 def operator_of(proto: Any) -> str:
@@ -128,13 +131,13 @@ class Node:
         shown = f"={value!r}" if isinstance(value, int | float | str | list) else ""
         return UnsupportedError(f"{name}{shown} is not supported {condition}".strip())
 
-    def formulas(self, place: int) -> Value:
-        """An input as it was given: `Formulas` if it is computed from sizes that vary."""
+    def deferred(self, place: int) -> Value:
+        """An input as it was given, which may be `Formulas` or `Dequantized`."""
         self._read_inputs.add(place)
         return self.given[place] if place < len(self.given) else None
 
     def optional(self, place: int, default: Value = None) -> Value:
-        return default if (value := self.formulas(place)) is None else as_tensor(value)
+        return default if (value := self.deferred(place)) is None else as_tensor(value)
 
     def input(self, place: int = 0) -> Value:
         if (value := self.optional(place)) is None:
@@ -151,7 +154,7 @@ class Node:
             return default
         if not is_known(value):
             cause = "depends on the model's inputs"
-            if isinstance(given := self.formulas(place), Formulas):
+            if isinstance(given := self.deferred(place), Formulas):
                 cause = f"varies as {', '.join(map(str, given.elements.ravel()))}"
             raise NotConstantError(f"{self._input_name(place)} must be a constant, but {cause}")
         return value
@@ -164,7 +167,7 @@ class Node:
 
     def sizes(self, name: str, place: int, default: Any = REQUIRED) -> Any:
         """As `integers`, of which some may be formulas of the model's dimensions."""
-        if isinstance(value := self.formulas(place), Formulas):
+        if isinstance(value := self.deferred(place), Formulas):
             return list(value.elements.ravel())
         return self.integers(name, place, default)
 
@@ -185,6 +188,10 @@ class Node:
 
     def convert(self) -> Any:
         operator = operator_of(self.proto)
+        has_levels = any(isinstance(each, Dequantized) for each in self.given)
+        on_levels = LEVEL_CONVERTERS.get(operator) if has_levels else None
+        if on_levels and (result := on_levels(self)) is not NotImplemented:
+            return result
         try:
             return CONVERTERS[operator](self) if operator in CONVERTERS else NotImplemented
         except NotConstantError:

@@ -1,158 +1,215 @@
-"""The operators that ONNX Runtime's quantisers put into models, beyond the standard's."""
+"""QuantizeLinear and DequantizeLinear, and the operators that can work on their levels."""
 
+import copy
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import te, tirx
 
-from ..tir import scalars
+from ..tir.attributes import QUANTISER
+from ..tir.scalars import number
 from . import tensors
-from .layers import integer_matmul, less_zero_point, quantize
-from .node import CONVERTERS, Node, converts
-from .reductions import reduce
-from .tensors import Tensor, call, cast, dtype, rank, scalar, shape, total_of, widened
+from .few_bits import times_packed
+from .integers import integer_convolution, integer_matmul
+from .levels import BYTES, Dequantized, Term, by_element, dequantized, product_of, quantize, rounded
+from .node import Node, converts, converts_levels, dtype_named
+from .tensors import Tensor, axis_of, cast, dtype, is_known, rank, reshape, shape
 
-for _name in ("QuantizeLinear", "DequantizeLinear"):
-    converts(f"com.microsoft.{_name}")(CONVERTERS[_name])
-
-
-def _unpacked(data: Any, bits: int) -> Any:
-    """Each byte of each row as its codes, the lowest bits first."""
-    codes = data[..., None] >> np.arange(0, 8, bits, dtype="uint8") & np.uint8(2**bits - 1)
-    return codes.reshape(len(data), -1)
+_UINT8 = 2  # as ONNX numbers it
+# A sum of no more products of bytes than this cannot overflow 32 bits.
+LONGEST_SUM = 1 << 15
 
 
-@converts("com.microsoft.MatMulNBits")
-def _matmul_n_bits(node: Node) -> Tensor:
-    """As the catalog's decode_matmul: the weights stay packed, in words along the sum."""
-    x, depth, columns = node.input(0), node.attribute("K"), node.attribute("N")
-    bits, group = node.choice("bits", 4, 8, 2), node.attribute("block_size")
-    per_word, groups = 32 // bits, -(-depth // group)
-    words = np.ascontiguousarray(node.constant(1)).reshape(columns, -1).view("<u4")
-    weights = [
-        words[:, : -(-depth // per_word)],
-        widened(node.constant(2)).reshape(columns, groups),
-    ]
-    if (zero := node.constant(3, None)) is not None:
-        zero = zero.reshape(columns, -1)
-        zero = _unpacked(zero, bits)[:, :groups] if dtype(zero) == "uint8" else zero
-        weights.append(zero.astype("float32"))
-
-    def build(data: Any, packed: Any, scale: Any, zeros: Any = None) -> Any:
-        def decode(k: Any, n: Any) -> Any:
-            shift = (k % per_word * bits).astype("uint32")
-            code = (packed[k // per_word, n] >> shift) & tirx.const(2**bits - 1, "uint32")
-            offset = (
-                tirx.const(2 ** (bits - 1), "float32") if zeros is None else zeros[k // group, n]
-            )
-            # Through int32, since x86 has no conversion from unsigned lanes before AVX-512.
-            return (code.astype("int32").astype("float32") - offset) * scale[k // group, n]
-
-        def element(*at: Any) -> Any:
-            return te.sum(data(*at[:-1], step) * weight[step, at[-1]], step)
-
-        weight = te.compute([data.shape[-1], packed.shape[1]], decode, "weight")
-        step = te.reduce_axis((0, data.shape[-1]), "k")
-        return te.compute([*list(data.shape)[:-1], packed.shape[1]], element, "matmul")
-
-    operands = (np.ascontiguousarray(each.T) for each in weights)
-    result, bias = tensors.stages("decode_matmul", build, widened(x), *operands), node.optional(5)
-    return cast(total_of(result, None if bias is None else widened(bias)), dtype(x))
+def _spread(parameter: Tensor, x: Tensor, node: Node) -> Tensor:
+    """A scale or zero point of a tensor or of an axis, shaped to broadcast against `x`."""
+    axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
+    if math.prod(shape(parameter)) == 1:
+        return reshape(parameter, [])
+    if block:
+        return parameter
+    axis = axis_of(axis, rank(x))
+    return reshape(parameter, tensors.replaced([1] * rank(x), axis, -1))
 
 
-def _dequantized(node: Node, place: int) -> Tensor:
-    """The input at `place`, which its scale and zero point follow."""
-    levels = less_zero_point(node.input(place), node.optional(place + 2))
-    return call(relax.op.multiply, cast(levels, "float32"), node.input(place + 1))
+def _block_of(node: Node, x: Tensor) -> tuple[int, int] | None:
+    block = node.attribute("block_size", 0)
+    return (axis_of(node.attribute("axis", 1), rank(x)), block) if block else None
 
 
-def _quantized(node: Node, x: Tensor, place: int, like: Tensor) -> Tensor:
-    return quantize(x, node.input(place), node.optional(place + 1, np.zeros((), dtype(like))))
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def _quantize_linear(node: Node) -> Tensor:
+    code, precision = node.attribute("output_dtype", 0), node.attribute("precision", 0)
+    node.attribute("saturate", 1)  # applies only to 8-bit floats, which are refused
+    scale, zero = node.input(1), node.optional(2, np.zeros((), dtype_named(code or _UINT8)))
+    scale = cast(scale, dtype_named(precision)) if precision else scale
+    tensors.checked_dtype(dtype(zero))
+    is_whole = math.prod(shape(scale)) == math.prod(shape(zero)) == 1
+    x = given if is_whole and isinstance(given := node.deferred(0), Dequantized) else node.input()
+    scale, zero = (_spread(each, x, node) for each in (scale, zero))
+    if not is_whole and (block := _block_of(node, x)):
+        scale, zero = (by_element(y, x, *block) if rank(y) else y for y in (scale, zero))
+    return quantize(x, scale, zero)
 
 
-@converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
-def _binary(node: Node) -> Tensor:
-    operator = relax.op.add if node.operator == "QLinearAdd" else relax.op.multiply
-    result = call(operator, _dequantized(node, 0), _dequantized(node, 3))
-    return _quantized(node, result, 6, node.input())
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def _dequantize_linear(node: Node) -> Dequantized:
+    x, scale, code = node.input(), node.input(1), node.attribute("output_dtype", 0)
+    if "float" in dtype(x) or dtype(x).endswith("int2"):
+        raise tensors.UnsupportedError(f"the type {dtype(x)} is not supported")
+    zero = None if (zero := node.optional(2)) is None else _spread(zero, x, node)
+    term = Term(x, cast(_spread(scale, x, node), "float32"), zero)
+    return Dequantized((term,), dtype_named(code) if code else dtype(scale), _block_of(node, x))
 
 
-@converts("com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu")
-def _activation(node: Node) -> Tensor:
-    result = CONVERTERS[node.operator.removeprefix("QLinear")](
-        node.with_first(_dequantized(node, 0))
+def quantize_dynamically(x: Tensor) -> list[Tensor]:
+    """The levels, the scale and the zero point that cover a tensor's range, and 0."""
+
+    def build(data: Any) -> list[Any]:
+        def reduced(name: str, reducer: Any, source: Any, kept: int) -> Any:
+            def element(*at: Any) -> Any:
+                axes = [te.reduce_axis((0, n), "step") for n in list(source.shape)[kept:]]
+                return reducer(source(*at, *axes), axes) if axes else source(*at)
+
+            return te.compute(list(source.shape)[:kept], element, name)
+
+        def step() -> Any:
+            width = tirx.max(high(), nought) - tirx.min(low(), nought)
+            return tirx.Select(width > nought, width / number(255, width), number(1, width))
+
+        def origin() -> Any:
+            return rounded(-tirx.min(low(), nought) / scale(), nought, "uint8")
+
+        def level(*at: Any) -> Any:
+            return rounded(data(*at) / scale(), zero().astype("float32"), "uint8")
+
+        # Row by row first, so that threads share the work and both ends come from one pass.
+        nought, rows = tirx.const(0, "float32"), max(rank(x) - 1, 0)
+        lows, highs = reduced("lows", te.min, data, rows), reduced("highs", te.max, data, rows)
+        low, high = reduced("low", te.min, lows, 0), reduced("high", te.max, highs, 0)
+        scale = te.compute([], step, "scale")
+        zero = te.compute([], origin, "zero")
+        return [scale, zero, te.compute(data.shape, level, "levels")]
+
+    scale, zero, levels = tensors.stages(
+        "quantize", build, x, pattern=tensors.OPAQUE, attributes={QUANTISER: True}
     )
-    return _quantized(node, result, 3, node.input())
+    return [levels, scale, zero]
 
 
-@converts("com.microsoft.QLinearSoftmax")
-def _softmax(node: Node) -> Tensor:
-    x, opset = _dequantized(node, 0), node.attribute("opset")
-    # Its default axis is the last in every opset. That is the standard's only from 13 on.
-    inner = node.with_first(x, opset=13 if node.attribute("axis", -1) == -1 else opset)
-    return _quantized(node, CONVERTERS["Softmax"](inner), 3, node.input())
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize_linear(node: Node) -> Any:
+    return NotImplemented if is_known(x := node.input()) else quantize_dynamically(x)
 
 
-@converts("com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool")
-def _average_pool(node: Node) -> Tensor:
-    x, is_last = _dequantized(node, 0), node.attribute("channels_last", 0)
-    x = tensors.move_axis(x, rank(x) - 1, 1) if is_last else x
-    if "Global" in node.operator:
-        x = reduce("ReduceMean", x, range(2, rank(x)), keep=True)
-    else:
-        x = CONVERTERS["AveragePool"](node.with_first(x))
-    return _quantized(node, tensors.move_axis(x, 1, -1) if is_last else x, 3, node.input())
+def _bytes_in(node: Node, place: int) -> Term | None:
+    value = node.deferred(place)
+    is_plain = isinstance(value, Dequantized) and value.dtype == "float32"
+    term = value.only_term if is_plain else None
+    return term if term and dtype(term.levels) in BYTES else None
 
 
-@converts("com.microsoft.QLinearConcat")
-def _concat(node: Node) -> Tensor:
-    parts = [_dequantized(node, place) for place in range(2, len(node.given), 3)]
-    return _quantized(node, tensors.concatenate(parts, node.attribute("axis")), 0, node.input(2))
+def _is_short(depth: Any) -> bool:
+    return not isinstance(depth, int) or depth <= LONGEST_SUM
 
 
-@converts("com.microsoft.QLinearWhere")
-def _where(node: Node) -> Tensor:
-    result = call(relax.op.where, node.input(0), _dequantized(node, 1), _dequantized(node, 4))
-    return _quantized(node, result, 7, node.input(1))
+def _sum_of(*parts: Dequantized | Tensor | None) -> Dequantized:
+    """A tensor among the parts is a term with a scale of 1."""
+    terms: list[Term] = []
+    for part in (each for each in parts if each is not None):
+        terms += part.terms if isinstance(part, Dequantized) else [Term(part, np.ones((), "f4"))]
+    return Dequantized(tuple(terms))
 
 
-def _scaled(total: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    return call(relax.op.multiply, cast(total, "float32"), call(relax.op.multiply, first, second))
+def product_of_terms(a: Term, b: Term) -> Dequantized:
+    total = integer_matmul(a.levels, a.zero, b.levels, b.zero)
+    return dequantized(total, product_of(a.scale, b.scale))
 
 
-@converts("com.microsoft.QGemm")
-def _gemm(node: Node) -> Tensor:
+def _can_multiply(a: Term | None, b: Term | None) -> bool:
+    """Only a scale that stays the same along the sum can be taken out of it."""
+    if not (a and b) or min(rank(a.levels), rank(b.levels)) < 2:
+        return False
+    is_apart = rank(a.levels) - 1 not in a.varies_along()
+    return is_apart and rank(b.levels) - 2 not in b.varies_along() and _is_short(shape(b[0])[-2])
+
+
+@converts_levels("MatMul")
+def _matmul(node: Node) -> Any:
+    a, b, weights = _bytes_in(node, 0), _bytes_in(node, 1), node.deferred(1)
+    if a and b and _can_multiply(a, b):
+        return product_of_terms(a, b)
+    result = times_packed(node.input(0), weights) if isinstance(weights, Dequantized) else None
+    return NotImplemented if result is None else result
+
+
+def _transposed(term: Term, order: list[int]) -> Term:
+    return Term(*(x if x is None or not rank(x) else tensors.transpose(x, order) for x in term))
+
+
+@converts_levels("Gemm")
+def _gemm(node: Node) -> Any:
     a, b = (
-        tensors.transpose(node.input(place), [1, 0] if node.attribute(name, 0) else [0, 1])
-        for place, name in ((0, "transA"), (3, "transB"))
+        _transposed(term, [1, 0]) if term and node.attribute(name, 0) else term
+        for term, name in ((_bytes_in(node, 0), "transA"), (_bytes_in(node, 1), "transB"))
     )
-    total = integer_matmul(a, node.input(2), b, node.input(5))
-    scale = call(
-        relax.op.multiply, node.input(1), scalar(node.attribute("alpha", 1), node.input(1))
-    )
-    result = _scaled(total_of(total, node.optional(6)), scale, node.input(4))
-    return result if node.optional(7) is None else _quantized(node, result, 7, a)
+    are_plain = node.attribute("alpha", 1) == node.attribute("beta", 1) == 1
+    if not (a and b and are_plain and _can_multiply(a, b)):
+        return NotImplemented
+    return _sum_of(product_of_terms(a, b), node.optional(2))
 
 
-@converts("com.microsoft.MatMulIntegerToFloat")
-def _matmul_to_float(node: Node) -> Tensor:
-    a, b, a_scale, b_scale = (node.input(place) for place in range(4))
-    total = integer_matmul(a, node.optional(4), b, node.optional(5))
-    result = cast(_scaled(total, widened(a_scale), widened(b_scale)), dtype(a_scale))
-    return total_of(result, node.optional(6))
+@converts_levels("Conv")
+def _conv(node: Node) -> Any:
+    x, weights, bias = _bytes_in(node, 0), _bytes_in(node, 1), node.optional(2)
+    if not (x and weights) or x.varies_along() or weights.varies_along() - {0}:
+        return NotImplemented
+    if not _is_short(math.prod(shape(weights.levels)[1:])):
+        return NotImplemented
+    total = integer_convolution(node, x.levels, x.zero, weights.levels, weights.zero)
+    scale = by_channel(product_of(x.scale, weights.scale), total)
+    return _sum_of(dequantized(total, scale), None if bias is None else by_channel(bias, total))
 
 
-@converts("com.microsoft.DynamicQuantizeMatMul")
-def _dynamic_matmul(node: Node) -> Tensor:
-    x, axes = node.input(), list(range(len(shape(node.input()))))
-    low = call(relax.op.minimum, call(relax.op.min, x, axes), scalar(0, x))
-    high = call(relax.op.maximum, call(relax.op.max, x, axes), scalar(0, x))
+def by_channel(values: Tensor, image: Tensor) -> Tensor:
+    """One value or one for each channel. Known ones are spread, so both give one function."""
+    values = np.resize(values, shape(image)[1]) if is_known(values) else values
+    return reshape(values, [1, -1] + [1] * (rank(image) - 2))
 
-    def scale_of(least: Any, most: Any) -> Any:
-        one, levels = scalars.number(1, most), scalars.number(255, most)
-        return tirx.Select(most > least, (most - least) / levels, one)
 
-    scale = tensors.elementwise("scale", scale_of, low, high)
-    zero = quantize(call(relax.op.negative, low), scale, np.zeros((), "uint8"))
-    total = integer_matmul(quantize(x, scale, zero), zero, node.input(1), node.optional(3))
-    return total_of(_scaled(total, scale, node.input(2)), node.optional(4))
+@converts_levels("Add")
+def _add(node: Node) -> Any:
+    """Only a sum of two, since a chain of them would be computed again at each step."""
+    parts = node.deferred(0), node.deferred(1)
+    terms = [x.terms for x in parts if isinstance(x, Dequantized) and not x.block]
+    is_plain = len(terms) == 2 and {each.dtype for each in parts} == {"float32"}
+    varying = [term for each in terms for term in each if not is_known(term.levels)]
+    return _sum_of(*parts) if is_plain and 1 <= len(varying) <= 2 else NotImplemented
+
+
+@converts_levels("Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Squeeze", "Unsqueeze")
+def _on_levels(node: Node) -> Any:
+    """An operator that only moves or picks elements does so with the narrow ones."""
+    given = node.deferred(0)
+    term = given.only_term if isinstance(given, Dequantized) else None
+    if not term or node.wants(1) or dtype(term.levels) not in BYTES or term.varies_along():
+        return NotImplemented
+    if node.operator == "MaxPool" and not (is_known(term.scale) and term.scale > 0):
+        return NotImplemented
+    other = copy.copy(node)
+    other.given = [term.levels, *node.given[1:]]
+    result = other.convert()
+    levels = result[0] if isinstance(result, list) else result
+    return replace(given, terms=(term._replace(levels=levels),))
+
+
+@converts_levels("Transpose")
+def _transpose(node: Node) -> Any:
+    given = node.deferred(0)
+    if given.terms[1:] or dtype(given.terms[0].levels) == "int32":
+        return NotImplemented
+    [term], block = given.terms, given.block
+    order = node.attribute("perm", list(range(rank(term.levels)))[::-1])
+    block = block and (order.index(block[0]), block[1])
+    return replace(given, terms=(_transposed(term, order),), block=block)

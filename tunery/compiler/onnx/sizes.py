@@ -75,7 +75,7 @@ def folded(node: Node) -> Any:
         and arrays[0].ndim == 1
         and node.integers("axes", 1, [0]) in ([0], [-1])
     ):
-        node.formulas(0)
+        node.deferred(0)
         return [tensor_of([math.prod(arrays[0])], [1] * node.attribute("keepdims", 1), kind)]
     if name == "Cast":
         kind = dtype_named(node.attribute("to"))
@@ -87,7 +87,7 @@ def folded(node: Node) -> Any:
     ):
         return NotImplemented
     for place in range(len(node.given)):
-        node.formulas(place)
+        node.deferred(place)
     arrays = list(np.broadcast_arrays(*arrays))
     results = [formula(*map(term, row)) for row in zip(*(x.ravel() for x in arrays), strict=True)]
     return [tensor_of(results, arrays[0].shape, "bool" if name in _LOGIC else kind)]

@@ -133,16 +133,26 @@ def compute(
         # TVM's fusion fails on a variable that is in none of the function's shapes.
         sizes = [long(size) for each in (extents, *map(shape, xs)) for size in each]
         fuses &= set(used) <= set(nodes_of(sizes, tvm.ir.Var))
-    return stages(name, stage, [simplified(size) for size in extents], used, *xs, fuses=fuses)
+    sizes = [simplified(size) for size in extents]
+    return stages(name, stage, sizes, used, *xs, pattern=None if fuses else OPAQUE)
 
 
-def stages(name: str, build: Callable[..., Any], *arguments: Any, fuses: bool = True) -> Tensor:
-    """Emit one function, which `build` makes from TE tensors in place of the tensors here."""
-    settings = {
-        "primfunc_name_hint": name,
-        "primfunc_attrs": {} if fuses else {"op_pattern": OPAQUE},
-    }
-    result = relax.BlockBuilder.current().emit_te(build, *expression(list(arguments)), **settings)
+def stages(
+    name: str,
+    build: Callable[..., Any],
+    *arguments: Any,
+    pattern: int | None = None,
+    attributes: Mapping[str, Any] = {},
+) -> Any:
+    """Emit one function, which `build` makes from TE tensors in place of the tensors here.
+
+    `pattern` tells TVM what it may be fused with. A list of TE tensors gives a list of tensors.
+    """
+    builder, own = relax.BlockBuilder.current(), {"op_pattern": pattern} if pattern else {}
+    settings = {"primfunc_name_hint": name, "primfunc_attrs": {**own, **attributes}}
+    result = builder.emit_te(build, *expression(list(arguments)), **settings)
+    if isinstance(result.ty, relax.TupleType):
+        return [builder.emit(result[place]) for place in range(len(result.ty.fields))]
     return known_if_empty(result)
 
 
@@ -152,13 +162,16 @@ def positions(count: Any, fuses: bool = True) -> Tensor:
     return compute("positions", [count], lambda at: at[0], fuses=fuses)
 
 
-def elementwise(name: str, formula: Callable[..., Any], *xs: Tensor) -> Tensor:
+def elementwise(
+    name: str, formula: Callable[..., Any], *xs: Tensor, inlines: bool = True
+) -> Tensor:
     """Apply a TIR formula to tensors that broadcast. Half-precision ones are widened for it.
 
-    A floating-point result is narrowed again if the first tensor was widened.
+    A floating-point result is narrowed again if the first tensor was widened. With `inlines`, a
+    known number becomes part of the function, and not an argument.
     """
     wide, extents = [widened(x) for x in xs], broadcast_shape(*map(shape, xs))
-    inlined = [is_known(x) and x.size == 1 and dtype(x) != "uint64" for x in wide]
+    inlined = [inlines and is_known(x) and x.size == 1 and dtype(x) != "uint64" for x in wide]
     inlined[0] &= not all(inlined)
 
     def element(at: list[Any], *inputs: Any) -> Any:

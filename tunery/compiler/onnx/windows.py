@@ -13,7 +13,6 @@ from ..tir.scalars import number
 from . import tensors
 from .extents import greater_size, require, require_equal, same_shape, simplified
 from .indexing import scatter_rows
-from .layers import less_product, less_zero_point, requantize, signed_bytes
 from .node import Node, converts
 from .reductions import reduce
 from .shapes import expand, pad
@@ -26,7 +25,6 @@ from .tensors import (
     compute,
     dtype,
     elementwise,
-    is_known,
     rank,
     reshape,
     scalar,
@@ -103,7 +101,9 @@ def _sliding(node: Node, x: Tensor, sizes: Sequence[int]) -> list[Window]:
     return result
 
 
-def _padded(x: Tensor, windows: Sequence[Window], fill: Tensor) -> tuple[Tensor, list[Window]]:
+def with_padding_done(
+    x: Tensor, windows: Sequence[Window], fill: Tensor
+) -> tuple[Tensor, list[Window]]:
     """The input with its padding, and windows that need none."""
     before, after = [w.before for w in windows], [w.after for w in windows]
     x = pad(x, [0, 0, *before], [0, 0, *after], "constant", fill)
@@ -125,12 +125,17 @@ def _kernel_shape(node: Node, weights: Tensor) -> list[int]:
     return sizes
 
 
-def _convolve(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+def convolution_windows(node: Node, x: Tensor, weights: Tensor) -> list[Window]:
     windows = _sliding(node, x, _kernel_shape(node, weights))
     channels = shape(weights)[1] * node.attribute("group", 1)
     require_equal(shape(x)[1:2], [channels], "the input's channels")
+    return windows
+
+
+def convolve(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    windows = convolution_windows(node, x, weights)
     if not all(w.has_fixed_padding for w in windows):
-        x, windows = _padded(x, windows, scalar(0, x))
+        x, windows = with_padding_done(x, windows, scalar(0, x))
     operator = getattr(relax.op.nn, f"conv{len(windows)}d")
     result = call(operator, x, weights, groups=node.attribute("group", 1), **_attributes(windows))
     return _with_bias(result, bias)
@@ -144,45 +149,7 @@ def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 @converts("Conv")
 def _conv(node: Node) -> Tensor:
-    return _convolve(node, node.input(0), node.input(1), node.optional(2))
-
-
-def _convolve_integers(
-    node: Node, x: Tensor, x_zero: Tensor | None, weights: Tensor, w_zero: Tensor | None
-) -> Tensor:
-    """As `integer_matmul`. The padding is the zero point, which stands for 0."""
-    levels = less_zero_point(weights, None if w_zero is None else along(w_zero, 0, rank(x)))
-    if not is_known(levels) or is_known(x) or node.attribute("group", 1) != 1:
-        return _convolve(node, less_zero_point(x, x_zero), levels, None)
-    windows = _sliding(node, x, _kernel_shape(node, weights))
-    require_equal(shape(x)[1:2], shape(weights)[1:2], "the input's channels")
-    if x_zero is not None or not all(w.has_fixed_padding for w in windows):
-        x, windows = _padded(x, windows, scalar(0, x) if x_zero is None else reshape(x_zero, []))
-    settings = _attributes(windows) | {"out_dtype": "int32"}
-    operator = getattr(relax.op.nn, f"conv{len(windows)}d")
-    signed, excess = signed_bytes(weights, levels)
-    total = call(operator, x, signed, **settings)
-    if excess.any():
-        window_sums = call(operator, x, np.ones_like(signed[:1]), **settings)
-        total = less_product(
-            total, along(excess.reshape(len(excess), -1)[:, 0], 1, rank(x)), window_sums
-        )
-    sums = levels.reshape(len(levels), -1).sum(axis=1, dtype="int32")
-    return less_product(total, x_zero, along(sums, 1, rank(x)))
-
-
-@converts("ConvInteger")
-def _conv_integer(node: Node) -> Tensor:
-    return _convolve_integers(
-        node, node.input(0), node.optional(2), node.input(1), node.optional(3)
-    )
-
-
-@converts("QLinearConv")
-def _quantized_conv(node: Node) -> Tensor:
-    x, x_scale, x_zero, weights, w_scale, w_zero, scale, zero = node.inputs()[:8]
-    total = _with_bias(_convolve_integers(node, x, x_zero, weights, w_zero), node.optional(8))
-    return requantize(total, x_scale, along(w_scale, 1, rank(x)), scale, zero)
+    return convolve(node, node.input(0), node.input(1), node.optional(2))
 
 
 @converts("ConvTranspose")
@@ -272,7 +239,7 @@ def _max_pool(node: Node) -> list[Tensor]:
     padded, inner = x, windows
     if not all(w.has_fixed_padding for w in windows):
         lowest = -math.inf if dtype(x) in scalars.FLOATS else np.iinfo(dtype(x)).min
-        padded, inner = _padded(x, windows, scalar(lowest, x))
+        padded, inner = with_padding_done(x, windows, scalar(lowest, x))
     result = call(
         getattr(relax.op.nn, f"max_pool{len(sizes)}d"), padded, sizes, **_attributes(inner)
     )

@@ -11,13 +11,13 @@ import tvm_ffi
 from tvm import IRModule, relax
 from tvm.ir import Expr
 
-from .relax_calls import operator_of
+from .relax_calls import operator_of, rewritten
 
 # ruff: noqa: SIM905
 
 NARROW = ("float16", "bfloat16")
 
-_PRODUCTS = frozenset(
+PRODUCTS = frozenset(
     """
     matmul nn.conv1d nn.conv2d nn.conv3d nn.conv1d_transpose nn.conv2d_transpose nn.conv3d_transpose
     """.split()
@@ -52,19 +52,15 @@ def compute_in_float32(module: IRModule, widen_products: bool = False) -> IRModu
     A product sums in float32, but keeps narrow operands for a GPU's tensor cores. With
     `widen_products` those become float32 too, which spares a CPU a conversion in its inner loop.
     """
-    widener = _Widener(module, widen_products)
-    for variable, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            widened = relax.analysis.remove_all_unused(widener.visit_expr(function))
-            widener.builder_.update_func(variable, widened)
-    return widener.builder_.get() if widener.changed else module
+    result = rewritten(widener := _Widener(module, widen_products), module)
+    return result if widener.changed else module
 
 
 def _dtype_of(value: Expr) -> str | None:
     return str(value.ty.dtype) if isinstance(value.ty, relax.TensorType) else None
 
 
-def _asking_for_float32(attrs: Any, is_product: bool) -> Any:
+def asking_for_float32(attrs: Any, is_product: bool) -> Any:
     """An operator's attributes, with float32 for any narrow dtype that they name."""
     if attrs is None:
         return None
@@ -92,7 +88,7 @@ class _Widener(relax.PyExprMutator):  # type: ignore[misc]
         leaves = [leaf for each in arguments for leaf in getattr(each, "fields", [each])]
         if not (narrow := [leaf for leaf in leaves if _dtype_of(leaf) in NARROW]):
             return call
-        if name in _PRODUCTS:
+        if name in PRODUCTS:
             if self._widen_products:
                 data, weight = arguments
                 # A weight that is an argument would be converted whole, on every call.
@@ -105,7 +101,7 @@ class _Widener(relax.PyExprMutator):  # type: ignore[misc]
         else:
             return call
         self.changed = True
-        attrs = _asking_for_float32(call.attrs, name in _PRODUCTS)
+        attrs = asking_for_float32(call.attrs, name in PRODUCTS)
         return self._narrowed(relax.Call(call.op, arguments, attrs), wanted)
 
     def _widened(self, value: Any) -> Any:

@@ -15,6 +15,7 @@ from .attention_groups import group_attention
 from .channels_last import with_channels_last
 from .cold_weights import mark_cold_weights
 from .merged_products import merge_products
+from .quantised_products import fuse_quantisers, lowered_multiply, with_narrow_operands
 from .ranges import ranges_of
 from .relax_calls import inline_calls
 from .reshapes import lowered_reshape, with_fewer_reshapes
@@ -50,16 +51,18 @@ def _prepared(
         inline_calls,
         passes.DecomposeOpsForInference(),
         partial(precision.compute_in_float32, widen_products=llvm),
+        cpu and with_narrow_operands,
         with_fewer_reshapes,
         cpu and optional["merged_products"],
         cpu and optional["fused_attention"],
         gpu_attention and partial(group_attention, dtypes=precision.NARROW),
         *libraries,
-        passes.LegalizeOps({"relax.reshape": lowered_reshape}),
+        passes.LegalizeOps({"relax.reshape": lowered_reshape, "relax.multiply": lowered_multiply}),
         passes.AnnotateTIROpPattern(),
         passes.FoldConstant(),
         passes.FuseOps(),
         passes.FuseTIR(),
+        cpu and fuse_quantisers,
         passes.RewriteDataflowReshape(),
         passes.DeadCodeElimination(),
         cpu and optional["channels_last"],

@@ -43,6 +43,14 @@ def relax_functions(module: IRModule) -> dict[Any, Any]:
     }
 
 
+def rewritten(mutator: Any, module: IRModule) -> IRModule:
+    """What a mutator makes of each Relax function, without the bindings that it leaves unused."""
+    for variable, function in relax_functions(module).items():
+        changed = relax.analysis.remove_all_unused(mutator.visit_expr(function))
+        mutator.builder_.update_func(variable, changed)
+    return mutator.builder_.get()
+
+
 def entry_of(module: IRModule) -> str | None:
     """`main`, or else the only function that no other calls."""
     names = [each.name_hint for each in relax_functions(module).keys() - called_functions(module)]

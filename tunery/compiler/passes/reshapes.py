@@ -11,16 +11,12 @@ from tvm.ir import Expr
 
 from ..tir.nodes import are_equal, fixed, long
 from ..tir.statements import counter, point_at, position_at
-from .relax_calls import operator_of, relax_functions, shape_of
+from .relax_calls import operator_of, rewritten, shape_of
 
 
 def with_fewer_reshapes(module: IRModule) -> IRModule:
     """Exporters flatten a batch before each product, and restore it after the bias."""
-    mover = _Mover(module)
-    for variable, function in relax_functions(module).items():
-        moved = relax.analysis.remove_all_unused(mover.visit_expr(function))
-        mover.builder_.update_func(variable, moved)
-    return relax.transform.CanonicalizeBindings()(mover.builder_.get())
+    return relax.transform.CanonicalizeBindings()(rewritten(_Mover(module), module))
 
 
 @relax.expr_functor.mutator

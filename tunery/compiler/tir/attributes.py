@@ -3,6 +3,10 @@
 CONSTANTS = "layout_free_buffers"  # the places of the arguments that are weights
 # An attribute: about how many bytes of weights the model reads between two calls of a function.
 COLD_BYTES = "tunery.cold_bytes"
+# It finds a tensor's range and rounds it, which the product that reads the levels may do instead.
+QUANTISER = "tunery.quantiser"
+# On a product with weights of a few bits: it may round its input to int8, in blocks of this size.
+ROUNDED_BLOCK = "tunery.rounded_block"
 IS_SAMPLE = "tunery.sample"  # it stands for a function whose sizes vary, at one size
 TILING = "tunery.tiling"  # on a sample's kernel: its knobs, as JSON
 # On a block: it only packs weights, so it can run when the model is built.

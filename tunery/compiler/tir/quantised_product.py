@@ -40,25 +40,32 @@ def read_quantised_product(function: PrimFunc, longest_group: int) -> QuantisedP
     if len(sums) != 1 or len((nest := sums[0]).reduced) != 1 or not (factors := nest.factors()):
         raise DeclinedError(NOT_QUANTISED)
     (data, weight), [depth] = factors, nest.reduced
-    if not isinstance(weight, tirx.Mul) or not isinstance(weight.a, tirx.Sub) or not nest.spatial:
+    if not (decoding := read_decoding(weight)) or not nest.spatial or nest.start.value:
         raise DeclinedError(NOT_QUANTISED)
-    code, (*rows, column) = uncast(uncast(weight.a.a)), nest.spatial
-    if not isinstance(code, tirx.BitwiseAnd) or not isinstance(code.a, tirx.RShift):
-        raise DeclinedError(NOT_QUANTISED)
-    bits, word = {15: 4, 255: 8}.get(getattr(code.b, "value", 0)), code.a.a
-    casts = str(weight.a.a.ty.dtype), str(uncast(weight.a.a).ty.dtype), str(word.ty.dtype)
-    is_apart = not uses(data, column.variable) and not any(uses(weight, a.variable) for a in rows)
-    if not (bits and is_apart and casts == ("float32", "int32", "uint32")) or nest.start.value:
+    (code, bits, zero, scale), (*rows, column) = decoding, nest.spatial
+    word = (shifted := uncast(code).a).a
+    if uses(data, column.variable) or any(uses(weight, axis.variable) for axis in rows):
         raise DeclinedError(NOT_QUANTISED)
     if not isinstance(word, tvm.ir.TensorLoad) or not runs_along(weight, column.variable):
         raise DeclinedError(NOT_QUANTISED)
     if None in (fixed(depth.extent), fixed(column.extent)):
         raise DeclinedError("the size of its weights varies")
-    group = _group_of(depth, bits, code.a, [weight.a.b, weight.b], longest_group)
+    group = _group_of(depth, bits, shifted, [zero, scale], longest_group)
     outline = Outline.around(function, nests, nest)
-    return QuantisedProduct(
-        outline, rows, column, depth, data, word, weight.a.b, weight.b, bits, group
-    )
+    return QuantisedProduct(outline, rows, column, depth, data, word, zero, scale, bits, group)
+
+
+def read_decoding(weight: Expr) -> tuple[Any, int, Any, Any] | None:
+    """From (code - zero) * scale, with a code that is cut from a word: it, its bits, and those."""
+    if not isinstance(weight, tirx.Mul) or not isinstance(weight.a, tirx.Sub):
+        return None
+    masked = uncast(code := uncast(weight.a.a))
+    if not isinstance(masked, tirx.BitwiseAnd) or not isinstance(masked.a, tirx.RShift):
+        return None
+    bits = {15: 4, 255: 8}.get(getattr(masked.b, "value", 0))
+    casts = [str(each.ty.dtype) for each in (weight.a.a, code, masked.a.a)]
+    is_usual = casts == ["float32", "int32", "uint32"]
+    return (code, bits, weight.a.b, weight.b) if bits and is_usual else None
 
 
 def _group_of(depth: Axis, bits: int, shifted: Expr, shared: list[Expr], longest: int) -> int:

@@ -6,10 +6,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 from tvm.ir import Expr
+from tvm.target.codegen import llvm_lookup_intrinsic_id
 from tvm.tirx import Buffer, Stmt
 
 from .nests import Axis, Nest
-from .nodes import fixed, long, substituted
+from .nodes import fixed, is_call, long, substituted
 
 SERIAL, PARALLEL, VECTORIZED = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED
 Point = dict[Any, Any]  # a value for each of some axes' variables
@@ -106,6 +107,23 @@ def named(values: Point) -> tuple[list[Any], Point]:
     names = {key: tirx.Var("at", "uint64") for key, value in values.items() if fixed(value) is None}
     steps = [tirx.Bind(name, hidden(values[key])) for key, name in names.items()]
     return steps, values | {key: ~name.astype("int64") for key, name in names.items()}
+
+
+def trusted(listed: Expr, most: Expr | int) -> tuple[Stmt, Expr]:
+    """As `named`, for an index or a count that a kernel has stored itself, and need not check."""
+    name, operands = (
+        tirx.Var("listed", "uint64"),
+        (long(x).astype("uint64") for x in (listed, most)),
+    )
+    clipped = tirx.call_llvm_intrin("uint64", "llvm.umin", *operands)
+    return tirx.Bind(name, clipped), unproved(name.astype("int64"))
+
+
+def is_trusted(value: Expr) -> bool:
+    """A function from outside may not call LLVM, so only `trusted` gives such a value."""
+    return is_call(value, "call_llvm_intrin") and int(value.args[0]) == llvm_lookup_intrinsic_id(
+        "llvm.umin"
+    )
 
 
 def unproved(value: Expr) -> Expr:

@@ -95,7 +95,7 @@ class ExpertWriter(ProductWriter):
 
     def _prefetch(self, index: Expr) -> Stmt:
         """An index that depends on data is checked, so this one must stay within the buffer."""
-        return super()._prefetch(tirx.min(index, self._panels.shape[0] - 1))
+        return super()._prefetch(tirx.min(index, self._panels.buffer.shape[0] - 1))
 
     def _work(self, point: Point, block: Expr, strip: Expr) -> Stmt:
         grid, (variable, _) = self._grid, self._product.rows[0]
@@ -108,7 +108,7 @@ class ExpertWriter(ProductWriter):
                     return [], {variable: self._order[first + top + row]}
 
                 def ahead(step: Expr) -> list[Expr]:
-                    return to_fetch(top // grid.rows * self._length + step)
+                    return to_fetch(top // grid.rows * self._panels.length + step)
 
                 return self._tile(point, strip, row_at, ahead, (rows, columns))
 

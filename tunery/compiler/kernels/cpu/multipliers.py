@@ -5,7 +5,7 @@ An instruction takes 32-bit words, each of which holds `group` neighbouring term
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
@@ -27,6 +27,9 @@ class Multiplier:
     term: str | None = None  # the dtype of the left terms within a word
     llvm_code: str | None = None  # of a function that `add_products` calls
     spare_registers: int = 1
+    right: str | None = None  # the dtype of the right terms, where they are bytes
+    saturates: bool = False  # for some right terms, which must be halved
+    in_32_bits: Callable[[Any], Any] = lambda sums: sums  # what a vector of sums stands for
 
     @property
     def word(self) -> str:
@@ -63,53 +66,118 @@ def plain(dtype: str, lanes: int) -> Multiplier:
     return Multiplier("plain", dtype, lanes, lambda sums, left, right: sums + left * right)
 
 
-def for_operands(left: str, right: str, target: Target, lanes: int) -> Multiplier | None:
+def _has(feature: str, target: Target) -> bool:
+    return bool(codegen.target_has_features(feature, target))
+
+
+def _has_vnni(target: Target, lanes: int) -> bool:
+    return _has("avx512vnni" if lanes == 16 else "avxvnni", target)
+
+
+def _has_pmadd(target: Target, lanes: int) -> bool:
+    return _has({4: "ssse3", 8: "avx2", 16: "avx512bw"}[lanes], target)
+
+
+def for_operands(
+    left: str, right: str, target: Target, lanes: int, is_packed_ahead: bool = False
+) -> Multiplier | None:
     """The target's instruction for several terms of these dtypes, if it has one."""
-
-    def has(feature: str) -> bool:
-        return bool(codegen.target_has_features(feature, target))
-
     if (left, right) == ("bfloat16", "bfloat16"):
-        return _vdpbf16ps() if has("avx512bf16") and lanes == 16 else None
-    if left not in _BYTES or right not in _BYTES:
+        return _vdpbf16ps() if _has("avx512bf16", target) and lanes == 16 else None
+    if left not in _BYTES or right not in (*_BYTES, "int16"):
         return None
-    if has("dotprod"):
+    if right in _BYTES and _has("dotprod", target):
         return _dot(right)
-    if right == "int8" and has("avx512vnni" if lanes == 16 else "avxvnni"):
+    if right == "int8" and _has_vnni(target, lanes):
         return _vpdpbusd(lanes)
-    return _pmaddwd(lanes) if has({4: "sse2", 8: "avx2", 16: "avx512bw"}[lanes]) else None
+    if right == "int8" and is_packed_ahead and _has_pmadd(target, lanes):
+        return replace(_pmaddubsw(lanes), saturates=True)
+    return _pmaddwd(lanes) if _has({4: "sse2", 8: "avx2", 16: "avx512bw"}[lanes], target) else None
 
 
-def _intrinsic(name: str, lanes: int, dtype: str, words: Sequence[Expr], *first: Any) -> Expr:
-    count = lanes * 32 // tvm.DataType(dtype).bits
+def for_codes(bits: int, block: int, target: Target, lanes: int) -> Multiplier | None:
+    """The same for int8 on the left and codes from 0 on the right, in sums of `block` terms."""
+    if _has_vnni(target, lanes):
+        return _swapped(_vpdpbusd(lanes))
+    if bits == 4 and _has_pmadd(target, lanes):
+        is_short = block // 2 * 15 * 128 < 2**15  # each lane of 16 bits gets half of the terms
+        return _swapped(_in_16_bits(lanes) if is_short else _pmaddubsw(lanes))
+    return for_operands("int8", "int8", target, lanes)
+
+
+def _swapped(unit: Multiplier) -> Multiplier:
+    def add_products(sums: Any, left: Any, right: Any) -> Any:
+        return unit.add_products(sums, right, left)
+
+    return replace(unit, add_products=add_products, term=unit.right, right=unit.term)
+
+
+def _intrinsic(name: str, result: str, dtype: str, words: Sequence[Expr], *first: Any) -> Expr:
+    kind = tvm.DataType(result)
+    count = kind.lanes * kind.bits // tvm.DataType(dtype).bits
     terms = (tirx.reinterpret(f"{dtype}x{count}", each) for each in words)
-    return tirx.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.{name}", *first, *terms)
+    return tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *first, *terms)
 
 
 def _vpdpbusd(lanes: int) -> Multiplier:
     def add_products(sums: Any, *words: Any) -> Any:
-        return _intrinsic(f"x86.avx512.vpdpbusd.{lanes * 32}", lanes, "int8", words, sums)
+        return _intrinsic(
+            f"x86.avx512.vpdpbusd.{lanes * 32}", f"int32x{lanes}", "int8", words, sums
+        )
 
-    return Multiplier("vpdpbusd", "int32", lanes, add_products, 4, "uint8")
+    return Multiplier("vpdpbusd", "int32", lanes, add_products, 4, "uint8", right="int8")
+
+
+def _pairs_of_halves(lanes: int, *words: Any) -> Expr:
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    return _intrinsic(f"x86.{name}", f"int32x{lanes}", "int16", words)
+
+
+def _pairs_of_bytes(lanes: int, *words: Any) -> Expr:
+    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
+    return _intrinsic(f"x86.{name}", f"int16x{2 * lanes}", "int8", words)
+
+
+def _widened(lanes: int, halves: Expr) -> Expr:
+    return _pairs_of_halves(lanes, halves, tirx.Broadcast(tirx.const(1, "int16"), 2 * lanes))
 
 
 def _pmaddwd(lanes: int) -> Multiplier:
-    """Bytes are widened for it, since the instruction that takes them, pmaddubsw, saturates."""
-    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    """Bytes are widened for it."""
 
     def add_products(sums: Expr, *words: Any) -> Expr:
-        return sums + _intrinsic(f"x86.{name}", lanes, "int16", words)
+        return sums + _pairs_of_halves(lanes, *words)
 
     return Multiplier("pmaddwd", "int32", lanes, add_products, 2, "int16", spare_registers=2)
+
+
+def _pmaddubsw(lanes: int) -> Multiplier:
+    """The sum of two neighbouring products must fit in 16 bits."""
+
+    def add_products(sums: Expr, *words: Any) -> Expr:
+        return sums + _widened(lanes, _pairs_of_bytes(lanes, *words))
+
+    return Multiplier("pmaddubsw", "int32", lanes, add_products, 4, "uint8", None, 4, "int8")
+
+
+def _in_16_bits(lanes: int) -> Multiplier:
+    """As `_pmaddubsw`, for sums that are so short that they are widened only at their end."""
+
+    def add_products(sums: Expr, *words: Any) -> Expr:
+        halves = tirx.reinterpret(f"int16x{2 * lanes}", sums) + _pairs_of_bytes(lanes, *words)
+        return tirx.reinterpret(f"int32x{lanes}", halves)
+
+    widened = functools.partial(_widened, lanes)
+    return replace(_pmaddubsw(lanes), add_products=add_products, in_32_bits=widened)
 
 
 def _dot(dtype: str) -> Multiplier:
     name = "sdot" if dtype == "int8" else "udot"
 
     def add_products(sums: Any, *words: Any) -> Any:
-        return _intrinsic(f"aarch64.neon.{name}", 4, dtype, words, sums)
+        return _intrinsic(f"aarch64.neon.{name}", "int32x4", dtype, words, sums)
 
-    return Multiplier(name, "int32", 4, add_products, 4, dtype)
+    return Multiplier(name, "int32", 4, add_products, 4, dtype, right=dtype)
 
 
 # TVM turns every bfloat16 into another type, so the instruction is called from LLVM's language.

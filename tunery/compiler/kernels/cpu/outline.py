@@ -13,6 +13,7 @@ from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, PrimFunc, Stmt
 
 from ...tir.attributes import CONSTANTS, PACKING
+from ...tir.chains import chains_in
 from ...tir.nests import Axis, Nest
 from ...tir.nodes import fixed, is_call, loads_in, long, nodes_of, place_of, substituted, uses
 from ...tir.outline import Outline, stride_of
@@ -59,25 +60,30 @@ class CpuOutline(Outline):
             if any(uses(each, axis.variable) for axis in rows)
         ]
 
-    def written(self, body: Stmt, cpu: Cpu, packing: "Packing | None" = None) -> "Written":
+    def written(self, body: Stmt, cpu: Cpu, packings: Sequence["Packing"] = ()) -> "Written":
         """The whole kernel, with `body` for `main`. Earlier nests that are not read go."""
 
-        def alone(nest: Nest) -> Stmt:
-            is_large = (fixed(nest.volume) or PARALLEL_STEPS) >= PARALLEL_STEPS
-            return RowsWriter(cpu if is_large else replace(cpu, threads=1)).chain([nest], [])
+        def in_passes(chain: Sequence[Nest]) -> Stmt:
+            steps = sum(fixed(nest.volume) or PARALLEL_STEPS for nest in chain)
+            used = cpu if steps >= PARALLEL_STEPS else replace(cpu, threads=1)
+            return RowsWriter(used).chain(chain, [])
 
-        statements = [body, *map(alone, self.after)]
-        kept = [n for n in (self.main, *(n for n, _ in self.epilogue)) if self.is_stored(n)]
-        if packing and not packing.is_ahead:
-            statements.insert(0, with_buffers([packing.buffer], packing.statement))
+        late = [each for each in packings if not each.is_ahead]
+        statements = [
+            *(each.statement for each in late),
+            body,
+            *(in_passes([n]) for n in self.after),
+        ]
+        read, before = [load.source for load in loads_in(statements)], list[Nest]()
         for nest in reversed(self.before):
-            is_read = any(load.source.same_as(nest.buffer) for load in loads_in(statements))
-            if is_read or self.is_argument(nest.buffer):
-                statements.insert(0, alone(nest))
-                kept.append(nest)
-        buffers = [nest.buffer for nest in kept + self.after if not self.is_argument(nest.buffer)]
-        ahead = packing if packing and packing.is_ahead else None
-        return Written(with_buffers(buffers, *statements), ahead)
+            if place_of(nest.buffer, read) is not None or self.is_argument(nest.buffer):
+                before.insert(0, nest)
+                read += [load.source for load in loads_in(nest.value)]
+        kept = [n for n in (self.main, *(n for n, _ in self.epilogue)) if self.is_stored(n)]
+        buffers = [n.buffer for n in before + kept + self.after if not self.is_argument(n.buffer)]
+        buffers += [each.buffer for each in late]
+        whole = with_buffers(buffers, *map(in_passes, chains_in(before)), *statements)
+        return Written(whole, [each for each in packings if each.is_ahead])
 
     def packing(self, weights: Buffer, packed: Buffer, statement: Stmt) -> "Packing":
         """Constant weights are marked, so that they are packed when the model is built."""
@@ -105,7 +111,7 @@ class Written(NamedTuple):
     """A kernel's statement, and the packing that is done for it when the model is built."""
 
     body: Any
-    packing: Packing | None = None
+    packings: Sequence[Packing] = ()
 
 
 def kernel_of(
@@ -115,30 +121,27 @@ def kernel_of(
     limits: Sequence[int] = (),
 ) -> PrimFunc:
     """The function that chooses among variants `by_measure`. They must pack weights alike."""
-    packing = variants[0].packing
+    packed = [each.buffer for each in variants[0].packings]
 
     def own(variant: Written) -> Stmt:
         """TVM lets a buffer be allocated in only one place."""
         old = (each.buffer for each in nodes_of(variant.body, tirx.AllocBuffer))
         new = {each: new_buffer(each.shape, each.dtype, each.name) for each in old}
-        if packing and variant.packing:
-            new[variant.packing.buffer] = packing.buffer
+        new |= zip((each.buffer for each in variant.packings), packed, strict=False)
         renaming = tvm.ir.Var, lambda variable: new.get(variable, variable)
         widening = tirx.Cast, partial(_widened, function.params)
         return tvm_ffi.structural_map(variant.body, [renaming, widening, (tirx.For, _safe_loop)])
 
     whole = by_measure(measure, list(map(own, variants)), limits)
-    if packing:  # TVM's pass that splits the two wants each in a block
-        whole = sequence([_kept_whole(packing.buffer), whole])
+    if packed:  # TVM's pass that splits the two wants each in a block
+        whole = sequence([*map(_kept_whole, packed), whole])
         rest = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "kernel", whole))
-        whole = sequence([packing.statement, rest])
+        whole = sequence([*(each.statement for each in variants[0].packings), rest])
     allocating = tirx.AllocBuffer, lambda each: sequence([each, _kept_whole(each.buffer)])
     whole = tvm_ffi.structural_map(
         whole, [allocating, (tirx.SeqStmt, lambda each: sequence(each.seq))]
     )
-    root = s_tir.SBlock(
-        [], [], [], "root", whole, alloc_buffers=[packing.buffer] if packing else []
-    )
+    root = s_tir.SBlock([], [], [], "root", whole, alloc_buffers=packed)
     return s_tir.renew_defs(function.with_body(s_tir.SBlockRealize([], True, root)))
 
 

@@ -3,32 +3,28 @@
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm.ir import Expr
-from tvm.tirx import Buffer, Stmt
+from tvm.tirx import Stmt
 
-from ...tir.nests import Axis, volume_of
-from ...tir.nodes import fixed, loads_in, long, substituted
-from ...tir.outline import runs_along
+from ...tir.nests import volume_of
+from ...tir.nodes import fixed, long, substituted
 from ...tir.statements import (
     Point,
     counter,
     located,
     loop,
-    loops,
     new_buffer,
-    parts,
-    position_at,
     sequence,
-    unproved,
-    with_buffers,
 )
+from .block_panels import BlockPanels
+from .halved_panels import HalvedPanels
 from .machine import Cpu
 from .multipliers import Multiplier
+from .operands import Panels, Tile
 from .outline import Written
 from .product import Product
 from .statements import (
@@ -36,11 +32,8 @@ from .statements import (
     in_tasks,
     part_of,
     prefetch,
-    put,
-    transposed_copy,
-    vector,
 )
-from .tiles import FEW_ROWS, WORDS_PER_LINE, Grid, Sweep, register_tile
+from .tiles import FEW_ROWS, WORDS_PER_LINE, Grid, Sweep
 
 # A block of fewer rows than this does not repay reading, or packing, the panels again.
 BLOCK_ROWS = 128
@@ -49,168 +42,41 @@ STEPS_AHEAD = 16
 
 
 class ProductWriter:
-    """A panel holds some columns' words for each step of the sum, and may end with first values."""
+    """The type of the right operand, and the instruction, decide the form of its panels."""
 
     # Whether a unit of work may pack its own strip, which then stays in the cache.
     may_pack_late = True
 
     def __init__(self, product: Product, unit: Multiplier, grid: Grid, cpu: Cpu) -> None:
-        self._product, self._unit, self._grid, self._cpu = product, unit, grid, cpu
+        self._unit, self._grid, self._cpu = unit, grid, cpu
         self._sweep = Sweep(grid, volume_of(product.rows), product.column.extent, BLOCK_ROWS)
-        *outer, (variable, extent) = product.depth
-        self._steps = [*outer, Axis(variable, parts(extent, unit.group))]
-        self._length, self._width = unproved(volume_of(self._steps)), grid.panel_width
-        self._offset = unit.offset_for(product.dtypes[0])
-        self._panel_size = (self._length + int(bool(self._offset))) * self._width
-        self._each_panel = [*product.batch, counter(parts(product.column.extent, self._width))]
         is_read_once = grid.blocks == 1 or not isinstance(product.right, tvm.ir.TensorLoad)
-        self._packs_late = self.may_pack_late and is_read_once and not product.has_constant_columns
-        count = 1 if self._packs_late else volume_of(self._each_panel)
-        self._panels = new_buffer([count * self._panel_size], unit.word, "panels")
-        self._totals = new_buffer([grid.rows * grid.width], unit.dtype, "totals")
-        self._words = self._left_words()
+        is_constant = product.has_constant_columns or product.blocks
+        self._packs_late = self.may_pack_late and is_read_once and not is_constant
+        kind = BlockPanels if product.blocks else HalvedPanels if unit.saturates else Panels
+        self._panels = kind(product, unit, grid, self._packs_late)
+        self._product = self._panels.product
+        self._totals = new_buffer([grid.rows * grid.width], product.dtypes[2], "totals")
 
     def written(self) -> Written:
-        outline, packing = self._product.outline, None
-        if not self._packs_late:
-            index = self._each_panel[-1].variable
-            fill = in_tasks(
-                self._each_panel, self._cpu.threads, lambda at: self._fill(at, at[index])
-            )
-            packing = outline.packing(loads_in(self._product.right)[0].source, self._panels, fill)
-        return outline.written(self._unit.available(self._whole()), self._cpu, packing)
+        packings = [] if self._packs_late else self._panels.packings(self._cpu.threads)
+        body = self._unit.available(self._whole())
+        return self._product.outline.written(body, self._cpu, packings)
 
     def _whole(self) -> Stmt:
         block, strip = counter(self._sweep.blocks), counter(self._sweep.strips)
-        body = in_tasks(
+        return in_tasks(
             [*self._product.batch, block, strip],
             self._cpu.threads,
             lambda at: self._work(at, at[block.variable], at[strip.variable]),
-            [self._totals, *[self._panels] * self._packs_late],
+            [self._totals, *[self._panels.buffer] * self._packs_late],
         )
-        if self._words is None:
-            return body
-        return with_buffers([self._words], self._convert_left(self._words), body)
-
-    def _left_words(self) -> Buffer | None:
-        """A buffer for the left operand as words, unless it can be read where it lies."""
-        product, unit = self._product, self._unit
-        if unit.group == 1:
-            is_ready = product.dtypes[0] == unit.dtype
-            return None if is_ready else new_buffer(product.left.source.shape, unit.word, "words")
-        source = product.left.source
-        is_whole = int(product.depth[-1].extent) % unit.group == 0
-        is_last = product.word_axis == len(source.shape) - 1
-        # TVM keeps a temporary bfloat16 tensor in float32.
-        is_stored = unit.term != "bfloat16" or product.outline.is_argument(source)
-        if is_whole and is_last and is_stored and product.dtypes[0] == unit.term:
-            return None
-        others = [size for axis, size in enumerate(source.shape) if axis != product.word_axis]
-        return new_buffer([*others, self._steps[-1].extent], unit.word, "words")
-
-    def _codes(self, word: Expr, term_at: Callable[[Any], Any]) -> list[Expr]:
-        """Those of the terms in one word. Past the end of the sum they are zero."""
-        unit, extent = self._unit, fixed(self._product.depth[-1].extent) or 0
-        codes = [unit.code_of(term_at(word * unit.group + i)) for i in range(unit.group)]
-        for place in range(extent % unit.group or unit.group, unit.group):
-            codes[place] = tirx.if_then_else(word * unit.group + place < extent, codes[place], 0)
-        return codes
-
-    def _convert_left(self, words: Buffer) -> Stmt:
-        source, place = self._product.left.source, self._product.word_axis
-        axes = list(map(counter, words.shape[:-1]))
-
-        def row(point: Point) -> Stmt:
-            outer = [point[axis.variable] for axis in axes]
-            at = len(outer) if self._unit.group == 1 else place
-
-            def word(index: Expr) -> Stmt:
-                codes = self._codes(index, lambda k: source[(*outer[:at], k, *outer[at:])])
-                value = self._unit.word_of(codes)
-                if self._offset:  # adding or taking 128 flips each byte's top bit
-                    value ^= tirx.const(0x80808080 - 2**32, "int32")
-                return tirx.BufferStore(words, value, [*outer, index])
-
-            return loop(words.shape[-1], word)
-
-        return in_tasks(axes, self._cpu.threads, row)
-
-    def _start_of(self, point: Point, panel: Expr) -> Expr:
-        at = point | {self._each_panel[-1].variable: panel}
-        return long(0) if self._packs_late else position_at(self._each_panel, at) * self._panel_size
-
-    def _fill(self, point: Point, panel: Expr) -> Stmt:
-        """Pack one panel, with zeros past the last column."""
-        product, unit, width = self._product, self._unit, self._width
-        start, (last, depth) = self._start_of(point, panel), self._steps[-1]
-        firsts = start + self._length * width
-
-        def word(at: Point, column: Expr) -> tuple[Any, list[Any]]:
-            here = at | {product.column.variable: panel * width + column}
-            codes = self._codes(at[last], lambda k: substituted(product.right, here | {last: k}))
-            return unit.word_of(codes), codes
-
-        def place(at: Point, column: Expr | int) -> Expr:
-            return start + position_at(self._steps, at) * width + column
-
-        def store(at: Point, column: Expr) -> Stmt:
-            (value, codes), first = word(at, column), firsts + column
-            steps = [put(self._panels, place(at, column), value)]
-            if self._offset:
-                excess = sum(codes) * self._offset
-                steps.append(put(self._panels, first, self._panels[first] - excess))
-            return sequence(steps)
-
-        def fill(columns: Any) -> Stmt:
-            def turned(at: Point) -> Stmt:
-                return transposed_copy(
-                    *(columns, depth, unit.lanes, unit.word),
-                    lambda column, k: word(at | {last: k}, column)[0],
-                    lambda column, k, x: put(self._panels, place(at | {last: k}, column), x),
-                )
-
-            def row(at: Point) -> Stmt:
-                return each_in_vectors(columns, unit.lanes, partial(store, at))
-
-            def padding(at: Point) -> Stmt:
-                return self._zeros(place(at, columns), width - columns)
-
-            is_across = unit.group == 1 and not runs_along(product.right, product.column.variable)
-            if is_across and fixed(columns) and runs_along(product.right, last):
-                copy = loops(self._steps[:-1], point, turned)
-            else:
-                copy = loops(self._steps, point, row)
-            return sequence([copy, loops(self._steps, point, padding)])
-
-        cleared = self._zeros(firsts, width if self._offset else 0)
-        return sequence([cleared, part_of(panel, self._sweep.columns, width, fill)])
-
-    def _zeros(self, start: Expr, count: Any) -> Stmt:
-        zero = tirx.const(0, self._unit.word)
-        return loop(count, lambda i: put(self._panels, start + i, zero))
-
-    def _left(self, at: Point) -> Expr:
-        load, group, place = (
-            substituted(self._product.left, at),
-            self._unit.group,
-            self._product.word_axis,
-        )
-        if group == 1:
-            return load if self._words is None else self._words[tuple(load.indices)]
-        assert place is not None
-        word = (indices := list(load.indices)).pop(place)
-        if self._words is not None:
-            return self._words[(*indices, word)]
-        terms = load.source[(*indices, tirx.Ramp(word * group, long(1), group))]
-        if self._unit.term == "bfloat16":  # or TVM would widen them first
-            terms = tirx.reinterpret(f"uint16x{group}", terms)
-        return tirx.reinterpret("int32", terms)
 
     def _prefetch(self, index: Expr) -> Stmt:
-        return prefetch(self._panels[index])
+        return prefetch(self._panels.buffer[index])
 
     def _work(self, point: Point, block: Expr, strip: Expr) -> Stmt:
-        grid, sweep = self._grid, self._sweep
+        grid, sweep, size = self._grid, self._sweep, self._panels.size
         bounds, first, count = sweep.tiles_of(block)
         sharing, to_fetch = sweep.to_prefetch(count)
 
@@ -223,17 +89,17 @@ class ProductWriter:
                     if self._packs_late or not grid.prefetches:
                         return []
                     if grid.height > FEW_ROWS:
-                        words = to_fetch(place * self._length + step)
-                        return [grid.width // self._width * self._panel_size + x for x in words]
+                        words = to_fetch(place * self._panels.length + step)
+                        return [grid.width // grid.panel_width * size + x for x in words]
                     # The next strip would arrive as one stream, which is slower than several.
                     columns = range(0, grid.vectors, max(1, WORDS_PER_LINE // grid.lanes))
-                    return [grid.place_of(x, step + STEPS_AHEAD, self._panel_size) for x in columns]
+                    return [grid.place_of(x, step + STEPS_AHEAD, size) for x in columns]
 
                 return self._tile(point, strip, row_at, ahead, (rows, columns))
 
             return sweep.each_tile(first, count, tile)
 
-        fill = self._fill(point, strip) if self._packs_late else None
+        fill = self._panels.fill(point, strip) if self._packs_late else None
         tiles = part_of(strip, sweep.columns, grid.width, strip_of)
         return sequence([*bounds, *sharing, fill, tiles])
 
@@ -247,32 +113,20 @@ class ProductWriter:
     ) -> Stmt:
         """`ahead` gives the words to fetch at a step of the sum, counted from the strip's start."""
         product, grid, (rows, columns) = self._product, self._grid, size
-        lanes, totals, per_strip = grid.lanes, self._totals, grid.width // self._width
-        start = self._start_of(point, strip * per_strip)
-
-        def words(column: int, step: Expr) -> Expr:
-            return vector(
-                self._panels, start + grid.place_of(column, step, self._panel_size), lanes
-            )
-
-        def fetch(at: Point) -> list[Stmt]:
-            return [self._prefetch(start + each) for each in ahead(position_at(self._steps, at))]
+        lanes, totals, start = grid.lanes, self._totals, self._panels.start_of(point, strip)
 
         def sums(height: int) -> Stmt:
             is_exact = fixed(rows) is not None or not grid.is_tall
             places = (row if is_exact else tirx.min(row, rows - 1) for row in range(height))
             names, own = zip(*map(row_at, places), strict=True)
-            tile = register_tile(
-                self._unit,
-                (height, math.ceil((fixed(columns) or grid.width) / lanes)),
-                self._steps,
-                left=lambda row, at: self._left(point | at | own[row]),
-                right=lambda column, at: words(column, position_at(self._steps, at)),
-                finish=lambda row, column, x: put(totals, row * grid.width + column * lanes, x),
-                start=(lambda _, column: words(column, self._length)) if self._offset else None,
-                alongside=fetch,
+            tile = Tile(
+                [point | each for each in own],
+                math.ceil((fixed(columns) or grid.width) / lanes),
+                strip,
+                totals=lambda row, column: (totals, long(row * grid.width + column * lanes)),
+                fetch=lambda step: [self._prefetch(start + each) for each in ahead(step)],
             )
-            return sequence([*itertools.chain(*names), tile])
+            return sequence([*itertools.chain(*names), self._panels.sums(tile)])
 
         def finish(row: Expr) -> Stmt:
             names, own = row_at(row)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import tirx
@@ -14,6 +14,7 @@ from tvm.tirx import PrimFunc
 from ...tir.nests import Axis, Nest
 from ...tir.nodes import fixed, loads_in, nodes_of, place_of, uses
 from ...tir.outline import DeclinedError, read_nests, stride_of, sum_of_products, uncast
+from ...tir.quantised_product import read_decoding
 from . import multipliers
 from .machine import Cpu
 from .multipliers import Multiplier
@@ -24,6 +25,17 @@ SUM_DTYPES = "float32", "float64", "int32", "int64"
 IN_WORDS = "int8", "uint8", "bfloat16"
 # A convolution whose groups have fewer filters than this is no product of matrices.
 SMALLEST_GROUP = 4
+# The integer sum of a longer block may have more digits than a float32.
+LONGEST_BLOCK = 512
+
+
+class Blocks(NamedTuple):
+    """Each term is left * left_scale * (right - zero) * scale. The sum's first axis picks those."""
+
+    bits: int  # of the codes on the right
+    left_scale: Any
+    zero: Any
+    scale: Any
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,7 @@ class Product:
     rows: list[Axis]
     column: Axis
     depth: list[Axis]  # the last is the innermost
+    blocks: Blocks | None = None
 
     @property
     def dtypes(self) -> tuple[str, str, str]:
@@ -48,11 +61,16 @@ class Product:
 
     @property
     def has_constant_columns(self) -> bool:
-        return _is_load(self.right) and self.outline.is_constant(self.right.source)
+        is_stored = _is_load(self.right) or self.blocks
+        return bool(is_stored) and self.outline.is_constant(loads_in(self.right)[0].source)
 
     def multiplier(self, target: Target, cpu: Cpu) -> Multiplier:
-        left, right, total = self.dtypes
-        wide = multipliers.for_operands(left, right, target, cpu.lanes("float32"))
+        (left, right, total), lanes = self.dtypes, cpu.lanes("float32")
+        if self.blocks:
+            size = int(self.depth[-1].extent)
+            wide, total = multipliers.for_codes(self.blocks.bits, size, target, lanes), "int32"
+        else:
+            wide = multipliers.for_operands(left, right, target, lanes, self.has_constant_columns)
         if wide and wide.dtype == total and self.word_axis is not None:
             return wide
         return multipliers.plain(total, cpu.lanes(total))
@@ -83,6 +101,8 @@ def product_among(function: PrimFunc, nests: Sequence[Nest]) -> Product:
     outline = _with_groups_apart(CpuOutline.around(function, nests, sum_of_products(nests)))
     if str(outline.main.buffer.dtype) not in SUM_DTYPES:
         raise DeclinedError("its sums have fewer than 32 bits")
+    if in_blocks := _in_blocks(outline):
+        return in_blocks
     factors = [uncast(x) if _is_load(uncast(x)) else x for x in outline.main.factors() or ()]
     if any(loads_in(load.indices) for load in loads_in(factors)):
         raise DeclinedError("a tensor of indices picks one of its operands")
@@ -97,6 +117,26 @@ def product_among(function: PrimFunc, nests: Sequence[Nest]) -> Product:
             outline.stores_along(p.column.variable),
         ),
     )
+
+
+def _in_blocks(outline: CpuOutline) -> Product | None:
+    """The product, if it has int8 on the left and codes on the right, with scales for blocks."""
+    (data, weight), depth = outline.main.factors() or (), outline.main.reduced
+    if len(depth) != 2 or not isinstance(data, tirx.Mul) or not (parts := read_decoding(weight)):
+        return None
+    (block, step), levels, (code, bits, zero, scale) = depth, uncast(data.a), parts
+    product = _reading(outline, levels, code) if _is_load(levels) else None
+    if not product or product.batch or product.dtypes[::2] != ("int8", "float32"):
+        return None
+    is_in_order = product.word_axis == len(levels.indices) - 1 and product.depth[0] is block
+    are_plain = all(_is_load(x) or isinstance(x, tirx.FloatImm) for x in (zero, scale))
+    is_mixed = uses(data.b, product.column.variable) or any(
+        uses([zero, scale], axis.variable) for axis in product.rows
+    )
+    if not (is_in_order and are_plain) or is_mixed or uses([data.b, zero, scale], step.variable):
+        return None
+    is_whole = fixed(step.extent) and int(step.extent) % 8 == 0 and step.extent <= LONGEST_BLOCK
+    return replace(product, blocks=Blocks(bits, data.b, zero, scale)) if is_whole else None
 
 
 def _with_groups_apart(outline: CpuOutline) -> CpuOutline:

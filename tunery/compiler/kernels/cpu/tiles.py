@@ -22,6 +22,51 @@ MANY_TILES = 32
 FEW_ROWS = 3
 
 
+class RegisterTile:
+    """The sums of a tile of `shape` rows and vectors."""
+
+    def __init__(self, unit: Multiplier, shape: tuple[int, int]) -> None:
+        (rows, vectors), self._unit = shape, unit
+        cells = [(row, column) for row in range(rows) for column in range(vectors)]
+        if rows < vectors:  # the inner of the two stays in registers, so it is the shorter
+            cells.sort(key=lambda cell: cell[::-1])
+        self._sums = {cell: register(unit.lanes, unit.dtype, "sums") for cell in cells}
+
+    def step(
+        self, left: Callable[[int], Any], right: Callable[[int], Any], columns: Sequence[int] = ()
+    ) -> Stmt:
+        """`left` gives a row's word, and `right` a vector of words. `columns` limits the step."""
+        unit, statements, names = self._unit, list[Any](), dict[Any, Any]()
+
+        def loaded(source: Callable[[int], Any], index: int) -> Expr:
+            if (key := (source is left, index)) not in names:
+                words = tirx.Broadcast(left(index), unit.lanes) if source is left else right(index)
+                names[key] = tirx.Var("words", f"{unit.word}x{unit.lanes}")
+                statements.append(tirx.Bind(names[key], words))
+            return names[key]
+
+        for (row, column), total in self._sums.items():
+            if column in columns or not columns:
+                words = loaded(left, row), loaded(right, column)
+                statements.append(put(total, 0, unit.add_products(held(total), *words)))
+        return sequence(statements)
+
+    def around(
+        self,
+        steps: Stmt,
+        finish: Callable[[int, int, Any], Any],
+        start: Callable[[int, int], Any] | None = None,
+    ) -> Stmt:
+        """`start` gives each vector of sums its first value, and `finish` takes it at the end."""
+        zeros, cells = tirx.Broadcast(tirx.const(0, self._unit.dtype), self._unit.lanes), self._sums
+        return with_buffers(
+            list(cells.values()),
+            *(put(total, 0, start(*cell) if start else zeros) for cell, total in cells.items()),
+            steps,
+            *(finish(*cell, held(total)) for cell, total in cells.items()),
+        )
+
+
 def register_tile(
     unit: Multiplier,
     shape: tuple[int, int],
@@ -32,43 +77,14 @@ def register_tile(
     start: Callable[[int, int], Any] | None = None,
     alongside: Callable[[Point], list[Any]] = lambda at: [],
 ) -> Stmt:
-    """Sum a tile of `shape` rows and vectors over `steps`.
-
-    `left` gives a row's word, and `right` a vector of words. `finish` takes each vector of sums,
-    and `start` gives its first value. `alongside` gives more statements for each step.
-    """
-    (rows, vectors), lanes = shape, unit.lanes
-    cells = [(row, column) for row in range(rows) for column in range(vectors)]
-    if rows < vectors:  # the inner of the two stays in registers, so it is the shorter
-        cells.sort(key=lambda cell: cell[::-1])
-    sums = {cell: register(lanes, unit.dtype, "sums") for cell in cells}
-    zeros = tirx.Broadcast(tirx.const(0, unit.dtype), lanes)
+    """Sum a `RegisterTile` over `steps`. `alongside` gives more statements for each step."""
+    tile = RegisterTile(unit, shape)
 
     def step(at: Point) -> Stmt:
-        statements, names = alongside(at), dict[Any, Any]()
+        products = tile.step(lambda row: left(row, at), lambda column: right(column, at))
+        return sequence([*alongside(at), products])
 
-        def loaded(key: Any, value: Callable[[], Any]) -> Expr:
-            if key not in names:
-                names[key] = tirx.Var("words", f"{unit.word}x{lanes}")
-                statements.append(tirx.Bind(names[key], value()))
-            return names[key]
-
-        def cell(row: int, column: int) -> None:
-            a = loaded(("row", row), lambda: tirx.Broadcast(left(row, at), lanes))
-            b = loaded(("column", column), lambda: right(column, at))
-            total = sums[row, column]
-            statements.append(put(total, 0, unit.add_products(held(total), a, b)))
-
-        for each in cells:
-            cell(*each)
-        return sequence(statements)
-
-    return with_buffers(
-        list(sums.values()),
-        *(put(sums[cell], 0, start(*cell) if start else zeros) for cell in cells),
-        loops(steps, {}, step),
-        *(finish(*cell, held(sums[cell])) for cell in cells),
-    )
+    return tile.around(loops(steps, {}, step), finish, start)
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ def read_window(function: PrimFunc) -> Window:
         or (fixed(taps) or math.inf) > WIDEST_WINDOW
     ):
         raise DeclinedError("no small window slides over each channel alone, with channels last")
-    if str(nest.buffer.dtype) not in ("float32", "int32"):
-        raise DeclinedError("it does not reduce in float32 or int32")
+    if str(nest.buffer.dtype) not in ("float32", "int32", "int8", "uint8"):
+        raise DeclinedError("it does not reduce in float32, int32 or bytes")
     return Window(outline, step)
 
 
@@ -68,7 +68,7 @@ class WindowWriter:
 
     def __init__(self, window: Window, pixels: int, cpu: Cpu) -> None:
         self._window, self._nest = window, window.outline.main
-        self._pixels, self._lanes, self._cpu = pixels, cpu.lanes("float32"), cpu
+        self._pixels, self._lanes, self._cpu = pixels, cpu.lanes(str(self._nest.buffer.dtype)), cpu
         *self._rows, self._pixel, self._channel = self._nest.spatial
 
     def written(self) -> Written:

@@ -109,7 +109,7 @@ class WinogradWriter:
             steps = [tirx.AllocBuffer(copy), *steps, over(*copy.shape[:2], self._channels_back)]
         fill = over(self._panel_count, self._channels, self._fill)
         packing = self._outline.packing(self._product.right.source, self._panels, fill)
-        return self._outline.written(sequence(steps), self._cpu, packing)
+        return self._outline.written(sequence(steps), self._cpu, [packing])
 
     def _fill(self, panel: Expr, channel: Expr) -> Stmt:
         """Copy one channel's filters into a panel, and transform them."""
