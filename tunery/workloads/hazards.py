@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunery.compiler.tir.nodes import nodes_of
+from tunery.compiler.tir.nodes import nodes_of, place_of
 from tunery.workloads.inspection import executions, index_limits, spec_of
 from tunery.workloads.tensors import Hazards
 
@@ -20,6 +20,8 @@ _DIVISIONS = (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod)
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul)
 # Products and sums of float16 stay under this, which leaves room below its 65,504.
 _HALF_ROOM = 2.0**15
+# A value is at a tie if it is this near to one, plus this part of its size.
+_TIE, _RELATIVE_TIE = 2.0**-8, 2.0**-20
 
 
 def hazards_of(function: Any) -> Hazards:
@@ -39,14 +41,25 @@ def hazards_of(function: Any) -> Hazards:
         scales_freely=flow.scales_freely(),
         open_at_nan=bool(flow.on_floats((tirx.Max, tirx.Min, tirx.NE))),
         open_casts=bool(flow.casts_to_integers()),
+        rounds_at_ties=bool(_last_roundings(function) and flow.casts_to_integers()),
+        sum_scales=flow.sum_scales(),
     )
 
 
 def reading(function: Any, keeps_nan: bool) -> Any:
     """The function, with each operation that devices disagree on settled in one of two ways.
 
-    These are a maximum, a minimum or `!=` of NaN, and a cast of a float that no integer holds.
+    These are a maximum, a minimum or `!=` of NaN, a cast of a float that no integer holds, and
+    the rounding of a result that is nearly halfway between two integers.
     """
+    roundings = _last_roundings(function)
+
+    def settle_tie(call: Any) -> Any:
+        if place_of(call, roundings) is None:
+            return call
+        [value], side = call.args, 1 if keeps_nan else -1
+        near, relative = (tirx.const(side * x, _dtype(call)) for x in (_TIE, _RELATIVE_TIE))
+        return tirx.nearbyint(value + (tirx.abs(value) * relative + near))
 
     def settle(node: Any) -> Any:
         if isinstance(node, tirx.Cast):
@@ -64,7 +77,18 @@ def reading(function: Any, keeps_nan: bool) -> Any:
         return settle(node) if tvm.DataType(_dtype(node)).lanes == 1 else node
 
     kinds = (tirx.Max, tirx.Min, tirx.NE, tirx.Cast)
-    return function.with_body(tvm_ffi.structural_map(function.body, (kinds, settle_scalar)))
+    body = tvm_ffi.structural_map(function.body, (tvm.ir.Call, settle_tie))
+    return function.with_body(tvm_ffi.structural_map(body, (kinds, settle_scalar)))
+
+
+def _last_roundings(function: Any) -> list[Any]:
+    """Those after the last reduction. One before it rounds an operand, which must be exact."""
+    found: list[Any] = []
+    for store in nodes_of(function.body, tirx.BufferStore):
+        loads = nodes_of(store.value, tvm.ir.TensorLoad)
+        calls = (each for each in nodes_of(store.value, tvm.ir.Call) if _name(each) == "nearbyint")
+        found = [] if any(x.source.same_as(store.buffer) for x in loads) else [*found, *calls]
+    return found
 
 
 def _settled_cast(cast: Any, high: bool) -> Any:
@@ -138,6 +162,16 @@ class _DataFlow:
     def casts_to_integers(self) -> list[Any]:
         casts = nodes_of(self._body, tirx.Cast)
         return [cast for cast in casts if _casts_to_integer(cast) and self._loads(cast)]
+
+    def sum_scales(self) -> tuple[int, ...]:
+        scales = (
+            node.b.source
+            for node in self.on_floats(tirx.Mul)
+            if isinstance(node.b, tvm.ir.TensorLoad)
+            if [_dtype(load) for load in self._loads(node.a)] == ["int32"]
+        )
+        places = {place_of(each, self._function.params) for each in scales}
+        return tuple(sorted(place for place in places if place is not None))
 
     def _float_calls(self) -> set[str]:
         calls = nodes_of(self._body, tvm.ir.Call)

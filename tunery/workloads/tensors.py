@@ -67,6 +67,8 @@ class Hazards:
     scales_freely: bool = False  # its rounding errors shrink with its inputs
     open_at_nan: bool = False  # it has an operation whose result for NaN varies by device
     open_casts: bool = False  # it casts floats to integers, which may not hold them
+    rounds_at_ties: bool = False  # its results are rounded to levels, which may go either way
+    sum_scales: tuple[int, ...] = ()  # the arguments by which it scales a sum of integers
 
 
 def epsilon(dtype: str) -> float:

@@ -20,7 +20,8 @@ class ColdWeights:
     """Many copies of some weights, of which each call gets the next.
 
     Flushing the cache would also evict the inputs, which a model has just computed. Packed weights
-    are cut from the same memory, since only their size bears on the time.
+    are cut from the same memory, since only their size bears on the time. Packed integers may list
+    steps for the kernel to take, so those are copied.
     """
 
     def __init__(self, weights: dict[int, Argument], total_bytes: int) -> None:
@@ -29,8 +30,15 @@ class ColdWeights:
         count = max(2, math.ceil(total_bytes / own_bytes))
         self._copies = {place: _repeated(each.read(), count) for place, each in weights.items()}
         self._next = dict.fromkeys(weights, 0)
+        self._copied = {place: each.tensor for place, each in weights.items()}
 
     def windows(self, function: Callable[..., None], tensors: list[Any], count: int) -> list[float]:
+        for place, memory in self._copies.items():
+            if str(tensors[place].dtype) == "int32" and tensors[place] is not self._copied[place]:
+                content = np.from_dlpack(tensors[place]).reshape(-1).view(np.uint8)
+                pitch, self._copied[place] = _aligned(content.size), tensors[place]
+                copies = memory[: memory.size // pitch * pitch].reshape(-1, pitch)
+                copies[:, : content.size], self._next[place] = content, 0
         times, calls = list[float](), 1
         while len(times) < count:
             first, *batch = (self._arguments(tensors) for _ in range(calls + 1))

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -39,12 +40,15 @@ _REARRANGING = frozenset(
         "Unsqueeze",
     )
 )
+_GATHERING, _AXES = ("Gather", "GatherElements", "GatherBlockQuantized"), ("axis", "gather_axis")
 _SHAPE_OPERATORS = "Shape", "Size"
 # The operators whose results grow with the values of their inputs, from this place on.
 _SIZING = dict.fromkeys(("ConstantOfShape", "Range", "BlackmanWindow"), 0)
 _SIZING |= dict.fromkeys(("HammingWindow", "HannWindow", "MelWeightMatrix"), 0)
 _SIZING |= dict.fromkeys(("Expand", "OneHot", "Pad", "Resize", "Tile", "Upsample"), 1)
 _SIZING |= dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT"), 1)
+_QUANTISING = re.compile("QuantizeLinear|QLinear|QGemm")
+_SHORTCUT_WEIGHTS = onnx.TensorProto.INT8, onnx.TensorProto.INT4, onnx.TensorProto.UINT4
 _FATAL_ONLY = 4
 
 
@@ -100,10 +104,12 @@ class OnnxSource(Source):
         for node in _nodes_in(self._graph):
             if node.op_type == "EmbedLayerNormalization" and node.input[0] in origins:
                 limits[origins[node.input[0]]] = shapes.get(node.input[2], [2])[0]
+            elif node.op_type == "DequantizeLinear" and node.input[0] in shapes:
+                shapes[node.output[0]] = shapes[node.input[0]]
             elif node.op_type in _REARRANGING and node.input[0] in origins:
                 origins[node.output[0]] = origins[node.input[0]]
-            elif node.op_type in ("Gather", "GatherElements") and node.input[1] in origins:
-                axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
+            elif node.op_type in _GATHERING and node.input[1] in origins:
+                axis = next((each.i for each in node.attribute if each.name in _AXES), 0)
                 length = shapes[node.input[0]][axis] if node.input[0] in shapes else 2
                 origin = origins[node.input[1]]
                 limits[origin] = min(length, limits.get(origin, length))
@@ -153,13 +159,14 @@ class OnnxSource(Source):
         """Without the shortcuts that ONNX Runtime takes for speed.
 
         An `accuracy_level` lets it round a product's operands, and on a CPU that lacks VNNI its
-        sums over int8 weights saturate in 16 bits.
+        sums over int8 weights saturate in 16 bits. A perturbed run does round where the file
+        allows that, so that the library may too.
         """
         model = self._model() if random or _accuracy_levels(self._graph) else None
-        for level in _accuracy_levels(model.graph) if model else ():
-            level.i = 0
         if model and random:
             self._perturb_weights(model, random)
+        for level in _accuracy_levels(model.graph) if model and not random else ():
+            level.i = 0
         return self._runner(model, threads, sums_exactly=True)
 
     def second_reference(self) -> Runner | None:
@@ -176,8 +183,8 @@ class OnnxSource(Source):
         return run
 
     def timed(self, threads: int) -> Timed | None:
-        has_int8 = any(each.data_type == each.INT8 for each in self._graph.initializer)
-        if not (has_int8 or _accuracy_levels(self._graph)):
+        has_levels = any(each.data_type in _SHORTCUT_WEIGHTS for each in self._graph.initializer)
+        if not (has_levels or _accuracy_levels(self._graph)):
             return None
         run = self._runner(None, threads)
         return lambda inputs: lambda: run(inputs)
@@ -190,6 +197,8 @@ class OnnxSource(Source):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         options.add_session_config_entry("session.x64quantprecision", str(int(sums_exactly)))
+        if sums_exactly:  # or it would round the input of a product with dequantised weights
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # Only from its path can a model of over 2 GiB be loaded.
         held = changed or self._held
         model = held.SerializeToString() if held else str(self._path)
@@ -209,9 +218,12 @@ class OnnxSource(Source):
         return run
 
     def _perturb_weights(self, model: onnx.ModelProto, random: np.random.Generator) -> None:
-        precision = self.precision()
+        """And scales, so that a value at a tie between two levels may go either way."""
+        precision, nodes = self.precision(), _nodes_in(model.graph)
+        scales = {name for each in nodes if _QUANTISING.match(each.op_type) for name in each.input}
         for tensor in model.graph.initializer:
-            if tensor.data_type in _FLOATS and np.prod(tensor.dims) >= SMALLEST_WEIGHT:
+            is_moved = np.prod(tensor.dims) >= SMALLEST_WEIGHT or tensor.name in scales
+            if tensor.data_type in _FLOATS and is_moved:
                 moved = perturbed(numpy_helper.to_array(tensor), precision, random)
                 tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
 

@@ -1,6 +1,6 @@
 """Gives a CPU's products their narrow operands, and lets each round its own input."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,17 @@ import tvm
 from tvm import IRModule, relax, topi
 from tvm.ir import Expr
 
-from ..tir.attributes import QUANTISER, ROUNDED_BLOCK
+from ..kernels.cpu.halved_panels import LARGEST_PAIR
+from ..tir.attributes import LARGE_WEIGHTS, QUANTISER, ROUNDED_BLOCK
 from ..tir.decoded_products import rounded_product
 from ..tir.nests import nests_of
+from ..tir.nodes import nodes_of
 from .groups import Graph, grouped
 from .precision import PRODUCTS, asking_for_float32
-from .relax_calls import kernel_called, operator_of, rewritten, shape_of
+from .relax_calls import kernel_called, operator_of, relax_functions, rewritten, shape_of
+
+# Past this share of pairs, a vector in four is halved, and widening the weights is faster.
+MOST_LARGE_PAIRS, PAIRS = 1 / 64, 1 << 14
 
 
 def with_narrow_operands(module: IRModule) -> IRModule:
@@ -58,6 +63,26 @@ def lowered_multiply(builder: Any, call: Expr) -> Expr:
     if all(each.ty.ndim == 0 and "float" in str(each.ty.dtype) for each in call.args):
         return builder.call_te(topi.multiply, *call.args)
     return tvm.ir.Op.get("relax.multiply").get_attr("FLegalize")(builder, call)
+
+
+def mark_large_weights(module: IRModule) -> IRModule:
+    """It changes only which exact instruction a product gets, so a sample of the weights does."""
+    shares = defaultdict[Any, list[float]](list)
+    for call in nodes_of(list(relax_functions(module).values()), relax.Call):
+        for each in call.args[1].fields if kernel_called(call, module) is not None else ():
+            if (
+                isinstance(each, tvm.ir.GenericConst)
+                and each.ty.ndim > 1
+                and each.ty.dtype == "int8"
+            ):
+                values = np.random.default_rng(0).choice(
+                    np.from_dlpack(each.value).ravel(), (2, PAIRS)
+                )
+                shares[call.args[0]].append((abs(values.sum(0, "int16")) > LARGEST_PAIR).mean())
+    module = module.clone()
+    for variable in (each for each, own in shares.items() if np.mean(own) > MOST_LARGE_PAIRS):
+        module[variable] = module[variable].with_attr(LARGE_WEIGHTS, True)
+    return module
 
 
 def fuse_quantisers(module: IRModule) -> IRModule:

@@ -15,7 +15,12 @@ from .attention_groups import group_attention
 from .channels_last import with_channels_last
 from .cold_weights import mark_cold_weights
 from .merged_products import merge_products
-from .quantised_products import fuse_quantisers, lowered_multiply, with_narrow_operands
+from .quantised_products import (
+    fuse_quantisers,
+    lowered_multiply,
+    mark_large_weights,
+    with_narrow_operands,
+)
 from .ranges import ranges_of
 from .relax_calls import inline_calls
 from .reshapes import lowered_reshape, with_fewer_reshapes
@@ -68,6 +73,7 @@ def _prepared(
         cpu and optional["channels_last"],
         llvm and vector_math.expand_calls,
         passes.AttachAttrLayoutFreeBuffers(),
+        cpu and mark_large_weights,
         cpu and mark_cold_weights,
     ]
     with target, tvm.transform.PassContext(opt_level=3):

@@ -7,6 +7,8 @@ COLD_BYTES = "tunery.cold_bytes"
 QUANTISER = "tunery.quantiser"
 # On a product with weights of a few bits: it may round its input to int8, in blocks of this size.
 ROUNDED_BLOCK = "tunery.rounded_block"
+# Many of its int8 weights are so large that an instruction which saturates would not pay.
+LARGE_WEIGHTS = "tunery.large_weights"
 IS_SAMPLE = "tunery.sample"  # it stands for a function whose sizes vary, at one size
 TILING = "tunery.tiling"  # on a sample's kernel: its knobs, as JSON
 # On a block: it only packs weights, so it can run when the model is built.

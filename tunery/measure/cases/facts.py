@@ -38,6 +38,7 @@ class Facts:
     flops: float
     hazards: Hazards
     rounded_inputs: tuple[int, ...] = ()  # as in `Operator`
+    weights: tuple[int, ...] = ()  # the arguments that are constant
 
     def unseen_shift(self, expected: Array) -> Array | float:
         """What another order of the sum does to an output, if 8-bit floats cannot show that."""

@@ -7,6 +7,8 @@ import numpy as np
 
 from tunery.workloads.tensors import FLOAT_DTYPES, STORAGE_DTYPES, Array, TensorSpec, epsilon
 
+WEIGHT_DEVIATION = 28
+
 
 @dataclass(frozen=True)
 class InputStyle:
@@ -45,6 +47,12 @@ def draw(
         low, high = -128, 127  # signed overflow is undefined; unsigned words may hold packed bits
     drawn_as = "int8" if spec.dtype == "int4" else spec.dtype
     return np.asarray(random.integers(low, high, spec.shape, drawn_as, endpoint=True), spec.dtype)
+
+
+def trained_bytes(random: np.random.Generator, spec: TensorSpec) -> Array:
+    """Mostly small, as a model's weights are, since a kernel may take longer over large ones."""
+    values = random.standard_normal(spec.shape, np.float32) * WEIGHT_DEVIATION
+    return np.asarray(np.clip(values, -128, 127), spec.dtype)
 
 
 def small_integers(random: np.random.Generator, spec: TensorSpec, zeros: bool) -> Array:

@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from tunery.measure.cases.facts import SAFETY_FACTOR, Arrays, Facts, Reference, stored
-from tunery.measure.cases.inputs import InputStyle, draw, nudged, small_integers
+from tunery.measure.cases.inputs import InputStyle, draw, nudged, small_integers, trained_bytes
 from tunery.measure.cases.wide import RUNS_PER_WIDE_CASE, WideCases
-from tunery.measure.checking import Case, save_cases
+from tunery.measure.checking import Case, distance, save_cases
 from tunery.workloads.tensors import FLOAT_DTYPES, Array, epsilon
 
 # Fewer output values than this say too little, of the kernel and of its rounding.
 ENOUGH_OUTPUTS = 16
 # Past this product of epsilon and terms, one lost term can hide within the tolerance.
 COARSE_SUM = 1e-3
+# With a larger scale, sums of bytes would be clipped to the last level, which hides their errors.
+LEVELS_PER_PRODUCT = 1 / 32
 
 
 def write_cases(
@@ -30,7 +32,7 @@ def write_cases(
     """
     start = time.monotonic()
     with np.errstate(all="ignore"):
-        if not (cases := _CaseMaker(facts, reference.run, style).cases()):
+        if not (cases := _CaseMaker(facts, reference, style).cases()):
             return False
         slowest = (time.monotonic() - start) * RUNS_PER_WIDE_CASE / 2
         wide = WideCases(facts, reference, style, cases[0])
@@ -72,13 +74,14 @@ def _failures(path: Path) -> list[str]:
 
 
 class _CaseMaker:
-    def __init__(self, facts: Facts, run: Callable[..., Arrays], style: InputStyle) -> None:
+    def __init__(self, facts: Facts, reference: Reference, style: InputStyle) -> None:
         self.arguments = facts.arguments
         self.outputs = set(facts.outputs)
         self.limits = facts.index_limits
         self.accumulation = facts.accumulation
         self.unseen_shift = facts.unseen_shift
-        self.run = run
+        self.run, self.facts = reference.run, facts
+        self.readings = reference.readings if facts.hazards.rounds_at_ties else ()
         self.style = style
         self.random = np.random.default_rng(facts.seed)
         self.inputs = set(range(len(self.arguments))) - self.outputs
@@ -107,10 +110,26 @@ class _CaseMaker:
             typical = np.quantile([shift[index] for shift in shifts], 0.999)
             for case, shift in zip(cases, shifts, strict=True):
                 case.tolerance[index] = self._tolerance(index, case, shift[index] + typical)
+        for case in cases:
+            self._allow_ties(case)
         return cases + self._exact_cases()
 
+    def _allow_ties(self, case: Case) -> None:
+        """An output may also be what it is when a value at a tie is rounded the other way."""
+        for outputs in (run(case.initial) for run in self.readings):
+            for index, expected in case.expected.items():
+                gap = np.nan_to_num(distance(self._stored(index, outputs[index]), expected))
+                case.tolerance[index] = np.maximum(case.tolerance.get(index, 0), gap, dtype="f4")
+
     def _draw(self, index: int) -> Array:
-        return draw(self.random, self.arguments[index], self.style, self.limits[index])
+        spec, facts = self.arguments[index], self.facts
+        if index in facts.weights and spec.dtype == "int8" and self.style.low < 0:
+            return trained_bytes(self.random, spec)
+        values = draw(self.random, spec, self.style, self.limits[index])
+        if facts.hazards.rounds_at_ties and index in facts.hazards.sum_scales:
+            terms = facts.flops / 2 / max(self.arguments[each].size for each in self.outputs)
+            values = np.asarray(values * LEVELS_PER_PRODUCT / np.sqrt(max(terms, 1)), spec.dtype)
+        return values
 
     def _usable(self, outputs: Arrays) -> bool:
         if self.style.allows_infinity:

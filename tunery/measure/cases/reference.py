@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tvm
 
+from tunery.compiler.tir.attributes import CONSTANTS
 from tunery.measure.cases import ordinary
 from tunery.measure.cases.facts import READINGS, Arrays, Facts, Reference
 from tunery.measure.cases.inputs import InputStyle
@@ -69,6 +70,7 @@ def facts_of(function: Function) -> Facts:
         overwrites_outputs=filled and not inspection.reads_before_writing(main, outputs),
         flops=function.flops,
         hazards=hazards_of(main),
+        weights=tuple(map(int, main.attrs.get(CONSTANTS, []))),
     )
 
 

@@ -138,6 +138,9 @@ class WideCases:
             # The greatest shift, since one output on a knife's edge shows that there may be more.
             tolerance = shift + shift.max(initial=0, where=defined)
             tolerance = SAFETY_FACTOR * (tolerance + self._own_error(index, expected, rounding))
+            if self._hazards.rounds_at_ties and expected.dtype.kind in "iu":
+                defined &= shift <= 1
+                tolerance = np.minimum(tolerance, 1)
             for other in others:
                 defined &= _gap(other[index], expected) <= tolerance / SAFETY_FACTOR
             case.places[index], case.expected[index] = (

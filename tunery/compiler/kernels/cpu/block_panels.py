@@ -12,7 +12,7 @@ from tvm.ir import Expr
 from tvm.tirx import Stmt
 
 from ...tir.nests import Nest
-from ...tir.nodes import loads_in, long, substituted
+from ...tir.nodes import loads_in, substituted
 from ...tir.statements import Point, counter, loop, new_buffer, sequence
 from .multipliers import Multiplier
 from .operands import Panels, Tile
@@ -21,8 +21,6 @@ from .product import Product
 from .statements import prefetch, put, vector
 from .tiles import WORDS_PER_LINE, Grid, RegisterTile
 
-# A block of no more steps than this is written out.
-MOST_UNROLLED_STEPS = 4
 NIBBLES = 0x0F0F0F0F
 BLOCKS_AHEAD = 4
 
@@ -41,8 +39,12 @@ class BlockPanels(Panels):
         at, sums = [axis.variable for axis in rows], new_buffer(levels.shape[:-1], "int32", "sums")
         value = sums[tuple(at)] + levels[tuple(x.variable for x in axes)].astype("int32")
         adding = Nest(rows, [depth], sums, at, value, tirx.const(0, "int32"))
-        self._sums = sums[tuple(product.left.indices[:-1])]
-        outline = replace(product.outline, before=[*product.outline.before, adding])
+        # A zero point that never changes is multiplied in here, once for all columns.
+        zero, self._excess = self._blocks.zero, new_buffer(sums.shape, "float32", "excess")
+        factor = tirx.const(1 if loads_in(zero) else zero.value - self._shift, "float32")
+        scaling = Nest(rows, [], self._excess, at, sums[tuple(at)].astype("float32") * factor)
+        outline = replace(product.outline, before=[*product.outline.before, adding, scaling])
+        self._excess = self._excess[tuple(product.left.indices[:-1])]
         super().__init__(replace(product, outline=outline), unit, grid, is_late)
         self._table_size = self._block.extent * self._width
         self._tables = {
@@ -103,9 +105,9 @@ class BlockPanels(Panels):
                     tile.rows[row] | {self._block.variable: index},
                     tile.totals(row, column),
                 )
-                zero = of_column(self._blocks.zero, column)
-                zero -= spread(tirx.const(self._shift, "float32")) if self._shift else 0
-                excess = zero * spread(substituted(self._sums, at).astype("float32"))
+                excess = spread(substituted(self._excess, at))
+                if (zero := self._blocks.zero) in self._tables:
+                    excess *= of_column(zero, column) - spread(tirx.const(self._shift, "float32"))
                 net = self._unit.in_32_bits(sums).astype(f"float32x{lanes}") - excess
                 scale = of_column(self._blocks.scale, column)
                 scale *= spread(substituted(self._blocks.left_scale, at))
@@ -114,11 +116,7 @@ class BlockPanels(Panels):
             lines = range(0, tile.vectors, max(1, WORDS_PER_LINE // lanes))
             tables = self._tables.values()
             early = [prefetch(each[place_of(x, BLOCKS_AHEAD)]) for each in tables for x in lines]
-            is_short = int(words) <= MOST_UNROLLED_STEPS
-            steps = (
-                sequence(map(step, map(long, range(int(words))))) if is_short else loop(words, step)
-            )
-            return sequence([*early, registers.around(steps, add)])
+            return sequence([*early, registers.around(loop(words, step), add)])
 
         zeros = spread(tirx.const(0, "float32"))
         cells = ((row, column) for row in range(len(tile.rows)) for column in range(tile.vectors))

@@ -33,7 +33,7 @@ LANES_PER_WORD = 8
 
 
 class HalvedPanels(Panels):
-    """The lists follow the last panel. Each has a count, and then steps with their low bits."""
+    """The lists follow the last panel. An entry has a step and its low bits, and -1 ends a list."""
 
     def _entry_size(self) -> int:
         return 1 + -(-self._unit.lanes // LANES_PER_WORD)
@@ -52,12 +52,13 @@ class HalvedPanels(Panels):
 
     def _halve(self, number: Expr, column: Expr) -> Stmt:
         words, lanes, head = self.buffer, self._unit.lanes, self._list_at(number, column)
-        largest, zero = new_buffer([1], "int32", "largest"), tirx.const(0, "int32")
+        largest, listed = (new_buffer([1], "int32", name) for name in ("largest", "listed"))
+        zero, end = tirx.const(0, "int32"), tirx.const(-1, "int32")
 
         def step(index: Expr) -> Stmt:
             first = number * self.size + index * self._width + column * lanes
-            naming, count = trusted(words[head], self.length - 1)
-            entry = head + 1 + count * self._entry_size()
+            naming, count = trusted(listed[long(0)], self.length - 1)
+            entry = head + count * self._entry_size()
 
             def measure(lane: Expr) -> Stmt:
                 a, b, c, d = (words[first + lane] << shift >> 24 for shift in (0, 8, 16, 24))
@@ -73,14 +74,21 @@ class HalvedPanels(Panels):
                 )
 
             listing = [naming, put(words, entry, index.astype("int32")), loop(lanes, halve)]
-            listing.append(put(words, head, words[head] + 1))
+            listing.append(put(words, entry + self._entry_size(), end))
+            listing.append(put(listed, 0, listed[long(0)] + 1))
             is_large = largest[long(0)] > LARGEST_PAIR
             return sequence(
                 [put(largest, 0, zero), loop(lanes, measure), when(is_large, sequence(listing))]
             )
 
         cleared = self._zeros(head, 1 + self.length * self._entry_size())
-        return with_buffers([largest], cleared, loop(self.length, step))
+        return with_buffers(
+            [largest, listed],
+            cleared,
+            put(listed, 0, zero),
+            put(words, head, end),
+            loop(self.length, step),
+        )
 
     def _with_corrections(self, tile: Tile, registers: RegisterTile, steps: Stmt) -> Stmt:
         words, lanes = self.buffer, self._unit.lanes
@@ -88,32 +96,29 @@ class HalvedPanels(Panels):
         heads = [self._list_at(number, column) for column in range(tile.vectors)]
 
         def corrections(column: int) -> Stmt:
-            def step(index: Expr) -> Stmt:
-                entry, low = (
-                    heads[column] + 1 + index * self._entry_size(),
-                    register(lanes, "int32", "low"),
-                )
-                naming, place = trusted(words[entry], self.length - 1)
+            """The loop has no count, or LLVM would unroll it, and spill the sums."""
+            done, low = new_buffer([1], "int32", "done"), register(lanes, "int32", "low")
+            counting, count = trusted(done[long(0)], self.length)
+            entry = heads[column] + count * self._entry_size()
+            naming, step = trusted(words[entry], self.length - 1)
 
-                def bits(lane: Expr) -> Expr:
-                    word = words[entry + 1]
-                    for more in range(1, self._entry_size() - 1):
-                        word = tirx.Select(
-                            lane < more * LANES_PER_WORD, word, words[entry + 1 + more]
-                        )
-                    return word >> (lane % LANES_PER_WORD).astype("int32") & LOW_BITS
+            def bits(lane: Expr) -> Expr:
+                word = words[entry + 1]
+                for more in range(1, self._entry_size() - 1):
+                    word = tirx.Select(lane < more * LANES_PER_WORD, word, words[entry + 1 + more])
+                return word >> (lane % LANES_PER_WORD).astype("int32") & LOW_BITS
 
-                def rest(_: int) -> Expr:
-                    halves = self._words(tile, place, column), held(low)
-                    first, second = (tirx.reinterpret(f"int8x{4 * lanes}", x) for x in halves)
-                    return tirx.reinterpret(f"int32x{lanes}", first + second)
+            def rest(_: int) -> Expr:
+                halves = self._words(tile, step, column), held(low)
+                first, second = (tirx.reinterpret(f"int8x{4 * lanes}", x) for x in halves)
+                return tirx.reinterpret(f"int32x{lanes}", first + second)
 
-                left = partial(self._left, tile, point_at(self._steps, place))
-                products = registers.step(left, rest, [column])
-                return with_buffers([low], naming, load_lanes(low, bits), products)
-
-            naming, count = trusted(words[heads[column]], self.length)
-            return sequence([naming, loop(count, step)])
+            left = partial(self._left, tile, point_at(self._steps, step))
+            body = [counting, when(words[entry] < 0, tirx.Evaluate(tirx.break_loop())), naming]
+            body += [load_lanes(low, bits), registers.step(left, rest, [column])]
+            body.append(put(done, 0, done[long(0)] + 1))
+            repeated = tirx.While(done[long(0)] >= 0, sequence(body))
+            return with_buffers([done, low], put(done, 0, tirx.const(0, "int32")), repeated)
 
         early = [prefetch(words[head]) for head in heads]
         return sequence([*early, steps, *map(corrections, range(tile.vectors))])

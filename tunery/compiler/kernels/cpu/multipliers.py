@@ -79,7 +79,7 @@ def _has_pmadd(target: Target, lanes: int) -> bool:
 
 
 def for_operands(
-    left: str, right: str, target: Target, lanes: int, is_packed_ahead: bool = False
+    left: str, right: str, target: Target, lanes: int, may_halve: bool = False
 ) -> Multiplier | None:
     """The target's instruction for several terms of these dtypes, if it has one."""
     if (left, right) == ("bfloat16", "bfloat16"):
@@ -90,7 +90,7 @@ def for_operands(
         return _dot(right)
     if right == "int8" and _has_vnni(target, lanes):
         return _vpdpbusd(lanes)
-    if right == "int8" and is_packed_ahead and _has_pmadd(target, lanes):
+    if right == "int8" and may_halve and _has_pmadd(target, lanes):
         return replace(_pmaddubsw(lanes), saturates=True)
     return _pmaddwd(lanes) if _has({4: "sse2", 8: "avx2", 16: "avx512bw"}[lanes], target) else None
 
@@ -148,7 +148,7 @@ def _pmaddwd(lanes: int) -> Multiplier:
     def add_products(sums: Expr, *words: Any) -> Expr:
         return sums + _pairs_of_halves(lanes, *words)
 
-    return Multiplier("pmaddwd", "int32", lanes, add_products, 2, "int16", spare_registers=2)
+    return Multiplier("pmaddwd", "int32", lanes, add_products, 2, "int16", spare_registers=4)
 
 
 def _pmaddubsw(lanes: int) -> Multiplier:

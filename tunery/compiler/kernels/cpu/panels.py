@@ -26,7 +26,7 @@ from .machine import Cpu
 from .multipliers import Multiplier
 from .operands import Panels, Tile
 from .outline import Written
-from .product import Product
+from .product import IN_WORDS, Product
 from .statements import (
     each_in_vectors,
     in_tasks,
@@ -136,8 +136,10 @@ class ProductWriter:
                 return product.outline.finish(point | at, totals[row * grid.width + column])
 
             is_contiguous = product.outline.stores_along(product.column.variable)
+            # Two vectors at once overlap their waits, and are narrowed to bytes in fewer steps.
+            at_once = lanes * (2 if product.dtypes[0] in IN_WORDS and fixed(columns) else 1)
             return sequence(
-                [*names, each_in_vectors(columns, lanes if is_contiguous else 1, element)]
+                [*names, each_in_vectors(columns, at_once if is_contiguous else 1, element)]
             )
 
         def fetch_results(row: Expr) -> Stmt:

@@ -11,6 +11,7 @@ from tvm.ir import Expr
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
+from ...tir.attributes import LARGE_WEIGHTS
 from ...tir.nests import Axis, Nest
 from ...tir.nodes import fixed, loads_in, nodes_of, place_of, uses
 from ...tir.outline import DeclinedError, read_nests, stride_of, sum_of_products, uncast
@@ -70,7 +71,10 @@ class Product:
             size = int(self.depth[-1].extent)
             wide, total = multipliers.for_codes(self.blocks.bits, size, target, lanes), "int32"
         else:
-            wide = multipliers.for_operands(left, right, target, lanes, self.has_constant_columns)
+            may_halve = (
+                self.has_constant_columns and LARGE_WEIGHTS not in self.outline.function.attrs
+            )
+            wide = multipliers.for_operands(left, right, target, lanes, may_halve)
         if wide and wide.dtype == total and self.word_axis is not None:
             return wide
         return multipliers.plain(total, cpu.lanes(total))

@@ -144,7 +144,7 @@ class Grid:
         operands = min(self.rows, self.vectors) + unit.spare_registers
         return self.rows * self.vectors + operands <= vector_registers and self.blocks <= self.tiles
 
-    def cycles(self, batch: int, threads: int) -> float:
+    def cycles(self, batch: int, threads: int, in_words: bool = False) -> float:
         """Roughly what the busiest thread takes for a step of the sum, at 2 multiplies a cycle."""
 
         def sizes(extent: int, size: int) -> list[tuple[int, int]]:
@@ -152,7 +152,9 @@ class Grid:
 
         def tile(rows: int, vectors: int) -> float:
             # With fewer than 8 accumulators, each multiply waits for the one before it.
-            return max(rows * vectors, 8, rows + vectors) / 2 + (rows + 2 * vectors) / 16
+            # Spreading a word of integers takes a slot from the instructions that add.
+            loads = 3 * rows + vectors if in_words else rows + 2 * vectors
+            return max(rows * vectors, 8, rows + vectors) / 2 + loads / 16
 
         columns = sizes(math.ceil(self.columns / self.lanes), self.vectors)
         whole = sum(

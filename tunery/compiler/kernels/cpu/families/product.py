@@ -75,7 +75,8 @@ class PanelProduct(TiledFamily):
         stores = self._batch * grid.tiles * grid.strips * 16 / self._steps / self._threads
         ideal = self._batch * grid.height * grid.columns / grid.lanes / 2 / self._threads
         evictions = max(0, math.ceil(grid.rows / self._sets) - ROWS_IN_A_SET) / 16
-        return (grid.cycles(self._batch, self._threads) * (1 + evictions) + waits + stores) / ideal
+        cycles = grid.cycles(self._batch, self._threads, self.unit.name == "pmaddwd")
+        return (cycles * (1 + evictions) + waits + stores) / ideal
 
     def guesses(self) -> list[Knobs]:
         return self.best_of({})[:GUESSES]
