@@ -18,6 +18,7 @@ from tunery.workloads.tensors import Hazards
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 _DIVISIONS = (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod)
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul)
+_ROUNDINGS = "round", "nearbyint"
 # Products and sums of float16 stay under this, which leaves room below its 65,504.
 _HALF_ROOM = 2.0**15
 # A value is at a tie if it is this near to one, plus this part of its size.
@@ -59,7 +60,7 @@ def reading(function: Any, keeps_nan: bool) -> Any:
             return call
         [value], side = call.args, 1 if keeps_nan else -1
         near, relative = (tirx.const(side * x, _dtype(call)) for x in (_TIE, _RELATIVE_TIE))
-        return tirx.nearbyint(value + (tirx.abs(value) * relative + near))
+        return tirx.round(value + (tirx.abs(value) * relative + near))
 
     def settle(node: Any) -> Any:
         if isinstance(node, tirx.Cast):
@@ -86,7 +87,7 @@ def _last_roundings(function: Any) -> list[Any]:
     found: list[Any] = []
     for store in nodes_of(function.body, tirx.BufferStore):
         loads = nodes_of(store.value, tvm.ir.TensorLoad)
-        calls = (each for each in nodes_of(store.value, tvm.ir.Call) if _name(each) == "nearbyint")
+        calls = (each for each in nodes_of(store.value, tvm.ir.Call) if _name(each) in _ROUNDINGS)
         found = [] if any(x.source.same_as(store.buffer) for x in loads) else [*found, *calls]
     return found
 

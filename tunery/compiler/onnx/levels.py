@@ -111,8 +111,8 @@ def product_of(first: Tensor, second: Tensor) -> Tensor:
 
 
 def rounded(value: Any, zero: Any, kind: str) -> Any:
-    """The level of a TIR value that has been divided by its scale."""
-    limits, level = np.iinfo(kind), tirx.nearbyint(value) + zero
+    """The level of a TIR value that has been divided by its scale. TVM rounds ties to even."""
+    limits, level = np.iinfo(kind), tirx.round(value) + zero
     level = tirx.min(tirx.max(level, number(limits.min, level)), number(limits.max, level))
     return level.astype("int32").astype(kind)
 

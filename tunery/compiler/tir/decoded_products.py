@@ -56,7 +56,7 @@ def rounded_product(bits: int, size: int, x: Any, *weights: Any) -> Any:
         *row, block, i = at
         least = magnitude_of(tirx.const(LEAST_PEAK, "float32"))
         factor = top / tirx.reinterpret("float32", tirx.max(peaks(*row, block), least))
-        return tirx.nearbyint(x(*row, block * size + i) * factor).astype("int32").astype("int8")
+        return tirx.round(x(*row, block * size + i) * factor).astype("int32").astype("int8")
 
     def element(*at: Any) -> Any:
         *row, n = at
