@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from benchmarks.models.quantisers import QUANTISERS
 from benchmarks.models.runtimes import onnx_runtime
 from benchmarks.models.suite import CASES, EXPORTS, Case
 from benchmarks.timing import in_turns, started
@@ -37,7 +38,11 @@ def model_file(case: Case, folder: Path) -> Path:
             command = ["optimum-cli", "export", "onnx", "-m", name, "--task", task]
             command.append(Path(case.model).parent)
         subprocess.run(command, cwd=folder, stdout=sys.stderr, check=True)
-    return model
+    if not case.quantiser:
+        return model
+    if not (quantised := model.with_stem(case.quantiser)).exists():
+        QUANTISERS[case.quantiser](model, quantised)
+    return quantised
 
 
 def build(model: Path, log: Path) -> str:
@@ -58,7 +63,8 @@ def run_tunery(name: str, seconds: float, folder: Path) -> str:
     gain = comparison.get("speed_vs_first_guess")
     return (
         f"{name}: {wall_s:.0f} s with its check ({comparison['outcome']}, off by {error:.1e}), "
-        f"{job['trials_done']} trials in {job['seconds_used']:.0f} s, "
+        f"{job['trials_done']} trials ({job['trials_failed']} failed) "
+        f"in {job['seconds_used']:.0f} s, "
         f"{_light_share(job):.1%} of that on light functions, "
         f"{guessed} of {len(job['functions'])} functions guessed, "
         + (f"{gain:.2f} times the first guess" if gain else "no race with the first guess")

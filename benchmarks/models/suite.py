@@ -50,10 +50,10 @@ def caches(layers: int, heads: int, lengths: Mapping[str, int]) -> Arrays:
     }
 
 
-def gpt2_step(new: int, past: int) -> Callable[[], Arrays]:
+def decoder_step(new: int, past: int, layers: int = 6, heads: int = 12) -> Callable[[], Arrays]:
     places = {"position_ids": np.arange(past, past + new)[None]}
     mask = {"attention_mask": np.ones((1, past + new), "int64")}
-    return lambda: tokens(1, new)() | places | mask | caches(6, 12, {"": past})
+    return lambda: tokens(1, new)() | places | mask | caches(layers, heads, {"": past})
 
 
 def t5_step(source: int, past: int) -> Callable[[], Arrays]:
@@ -110,6 +110,7 @@ class Case:
     on_hub: str | None = None  # the same model for PyTorch's transformers
     has_torch_twin: bool = False  # torch_twin.py can run its file
     fixed_twins: tuple[str, ...] = ()  # cases that are each tuned for one of its sizes alone
+    quantiser: str | None = None  # of those in quantisers.py, for the file that is tuned
     runs_on_openvino: bool = True
     tolerance: float = 1e-4  # of the largest output
 
@@ -126,6 +127,7 @@ EXPORTS = {
         "text-classification",
     ),
     "distilgpt2": ("distilbert/distilgpt2", "text-generation-with-past"),
+    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
     "t5": ("google-t5/t5-small", "text2text-generation-with-past"),
 }
 
@@ -171,7 +173,7 @@ CASES = {
         "distilgpt2",
         "exports/distilgpt2/model",
         {"batch_size": 1, "sequence_length": "1..256", "past_sequence_length": "0..768"},
-        gpt2_step,
+        decoder_step,
         [(128, 0), (1, 32), (1, 700)],
     ),
     **exported(
@@ -203,6 +205,27 @@ CASES = {
         on_hub="facebook/dinov2-small",
     ),
     # A rounding error moves some activations to the next of their 256 levels.
+    "distilbert_int8": Case(
+        "exports/distilbert/model",
+        {"batch_size": 1, "sequence_length": "1..512"},
+        {f"length {length}": tokens(1, length) for length in (16, 128, 512)},
+        quantiser="dynamic",
+        tolerance=0.2,
+    ),
+    "resnet50_int8": Case(
+        "exports/resnet50/model",
+        {"batch_size": 1, "num_channels": 3, "height": 224, "width": 224},
+        {"one image": batch_of_images(1)},
+        quantiser="static",
+        tolerance=0.2,
+    ),
+    "smollm_4bit": Case(
+        "exports/smollm/model",
+        {"batch_size": 1, "sequence_length": "1..256", "past_sequence_length": "0..768"},
+        {"a token after 64": decoder_step(1, 64, 30, 3), "128 tokens": decoder_step(128, 0, 30, 3)},
+        quantiser="four_bits",
+        tolerance=0.2,
+    ),
     "minilm_int8": Case("minilm_int8", SENTENCE, AT_128, tolerance=0.1),
     "minilm": Case("minilm", SENTENCE, AT_128, on_hub=MINILM),
     "minilm_fp16": Case("minilm_fp16", SENTENCE, AT_128, tolerance=5e-3),

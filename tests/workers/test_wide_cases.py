@@ -152,3 +152,33 @@ def test_inputs_that_crash_the_reference_are_left_out(processes):
     cases = function_cases(processes, overrun_on_large_inputs)
     assert list(wide(cases))[:2] == [Kind.TINY, Kind.NEGATIVE]
     assert verdict_on(processes, cases, tvm.IRModule({"main": overrun_on_large_inputs})).ok
+
+
+def requantised(nudge=0.0, skipped=0, last=0):
+    """A product of bytes, which is scaled and rounded. The arguments plant faults."""
+
+    def compute(x, weights, scale):
+        k = te.reduce_axis((skipped, 256), "k")
+        total = te.compute(
+            (64, 48),
+            lambda i, j: te.sum(x[i, k].astype("int32") * weights[k, j].astype("int32"), k),
+        )
+
+        def level(i, j):
+            rounded = te.round(total[i, j].astype("float32") * scale[j] + nudge)
+            rounded += tvm.tirx.Select(tvm.tirx.all(j == 47, i > 55), float(last), 0.0)
+            return tvm.tirx.max(tvm.tirx.min(rounded, 127.0), -128.0).astype("int8")
+
+        return te.compute(total.shape, level)
+
+    return traced(compute, ((64, 256), "uint8"), ((256, 48), "int8"), (48,))
+
+
+def test_a_level_may_differ_by_one_step_only_at_a_tie(processes):
+    cases = function_cases(processes, requantised())
+    ordinary = load_cases(cases)[1][0]
+    assert ordinary.tolerance[3].max() == 1 and ordinary.tolerance[3].mean() < 0.02
+    for nudge in (1e-3, -1e-3):
+        assert (verdict := verdict_on(processes, cases, requantised(nudge))).ok, verdict.cause
+    for wrong in (requantised(nudge=0.05), requantised(skipped=1), requantised(last=1)):
+        assert verdict_on(processes, cases, wrong).status == "wrong"

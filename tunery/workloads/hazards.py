@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tunery.compiler.tir.attributes import CONSTANTS
 from tunery.compiler.tir.nodes import nodes_of, place_of
 from tunery.workloads.inspection import executions, index_limits, spec_of
 from tunery.workloads.tensors import Hazards
@@ -18,7 +19,6 @@ from tunery.workloads.tensors import Hazards
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 _DIVISIONS = (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod)
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul)
-_ROUNDINGS = "round", "nearbyint"
 # Products and sums of float16 stay under this, which leaves room below its 65,504.
 _HALF_ROOM = 2.0**15
 # A value is at a tie if it is this near to one, plus this part of its size.
@@ -34,10 +34,12 @@ def hazards_of(function: Any) -> Hazards:
     terms = [n for store, n in flow.updates.items() if store.buffer.dtype == "float16"]
     largest = min(_HALF_ROOM ** (1 / 3), math.sqrt(_HALF_ROOM / max(terms, default=1)))
     safe_bits = (bits for bits in (64, 32, 31, 24, 16, 15, 12, 8) if not flow.overflows(bits))
+    # A kernel may take the scales of rounded operands out of a sum, which infinities would show.
+    scales = function.attrs.get(CONSTANTS, []) if _roundings_in(function.body) else []
     return Hazards(
         largest_float=largest if halves else None,
         integer_bits=0 if steered else next(safe_bits, 0),
-        non_finite_arguments=flow.clear_of_padding(),
+        non_finite_arguments=tuple(sorted({*flow.clear_of_padding()} - {*map(int, scales)})),
         orders_nan=flow.orders_nan(),
         scales_freely=flow.scales_freely(),
         open_at_nan=bool(flow.on_floats((tirx.Max, tirx.Min, tirx.NE))),
@@ -87,9 +89,13 @@ def _last_roundings(function: Any) -> list[Any]:
     found: list[Any] = []
     for store in nodes_of(function.body, tirx.BufferStore):
         loads = nodes_of(store.value, tvm.ir.TensorLoad)
-        calls = (each for each in nodes_of(store.value, tvm.ir.Call) if _name(each) in _ROUNDINGS)
-        found = [] if any(x.source.same_as(store.buffer) for x in loads) else [*found, *calls]
+        is_update = any(x.source.same_as(store.buffer) for x in loads)
+        found = [] if is_update else [*found, *_roundings_in(store.value)]
     return found
+
+
+def _roundings_in(root: Any) -> list[Any]:
+    return [each for each in nodes_of(root, tvm.ir.Call) if _name(each) in ("round", "nearbyint")]
 
 
 def _settled_cast(cast: Any, high: bool) -> Any:

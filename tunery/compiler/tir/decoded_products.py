@@ -12,6 +12,7 @@ from .scalars import magnitude_of
 LARGEST_LEVEL = 127
 # A block whose values are all smaller is scaled as if one were this large, to keep clear of 1 / 0.
 LEAST_PEAK = 1e-30
+_INFINITY, _QUIET = 0x7F800000, 0x00400000  # as bits, and the bit that makes it NaN
 
 
 def _weight(bits: int, tensors: list[Any], word: Any, place: Any, block: Any, n: Any) -> Any:
@@ -58,6 +59,11 @@ def rounded_product(bits: int, size: int, x: Any, *weights: Any) -> Any:
         factor = top / tirx.reinterpret("float32", tirx.max(peaks(*row, block), least))
         return tirx.round(x(*row, block * size + i) * factor).astype("int32").astype("int8")
 
+    def step(*at: Any) -> Any:
+        """An infinity has no level either, so it counts as NaN."""
+        value = tirx.Select(tirx.EQ(peaks(*at), _INFINITY), peaks(*at) + _QUIET, peaks(*at))
+        return tirx.reinterpret("float32", value) / top
+
     def element(*at: Any) -> Any:
         *row, n = at
         block, i = te.reduce_axis((0, blocks), "block"), te.reduce_axis((0, size), "i")
@@ -68,5 +74,5 @@ def rounded_product(bits: int, size: int, x: Any, *weights: Any) -> Any:
 
     peaks = te.compute([*rows, blocks], peak, "peaks")
     levels = te.compute([*rows, blocks, size], level, "levels")
-    steps = te.compute(peaks.shape, lambda *at: tirx.reinterpret("float32", peaks(*at)) / top)
+    steps = te.compute(peaks.shape, step, "steps")
     return te.compute([*rows, columns], element, "matmul")

@@ -48,8 +48,8 @@ def with_left_in_words(product: Product, unit: Multiplier) -> Product:
     if offset := unit.offset_for(product.dtypes[0]):
         value += offset
     if unit.group > 1 and (place := product.word_axis) is not None:
-        last, _ = axes.pop(place)
-        axes.append(Axis(last, parts(depth, unit.group) * unit.group))
+        last, extent = axes.pop(place)
+        axes.append(Axis(last, parts(extent, unit.group) * unit.group))
         indices.append(indices.pop(place))
         if int(depth) % unit.group:
             value = tirx.if_then_else(last < depth, value, 0)
@@ -62,11 +62,12 @@ def with_left_in_words(product: Product, unit: Multiplier) -> Product:
 
 def left_word(product: Product, unit: Multiplier, at: Point) -> Expr:
     """After `with_left_in_words`. The point counts the sum's last axis in words."""
-    load = substituted(product.left, at)
+    last = product.depth[-1].variable
+    load = substituted(product.left, at | {last: at[last] * unit.group})
     if unit.group == 1:
         return load
-    *indices, word = load.indices
-    terms = load.source[(*indices, tirx.Ramp(word * unit.group, long(1), unit.group))]
+    *indices, first = load.indices
+    terms = load.source[(*indices, tirx.Ramp(first, long(1), unit.group))]
     if str(load.ty.dtype) == "bfloat16":  # or TVM would widen them first
         terms = tirx.reinterpret(f"uint16x{unit.group}", terms)
     return tirx.reinterpret("int32", terms)

@@ -13,7 +13,7 @@ from tvm.tirx import PrimFunc
 
 from ...tir.attributes import LARGE_WEIGHTS
 from ...tir.nests import Axis, Nest
-from ...tir.nodes import fixed, loads_in, nodes_of, place_of, uses
+from ...tir.nodes import fixed, loads_in, nodes_of, uses
 from ...tir.outline import DeclinedError, read_nests, stride_of, sum_of_products, uncast
 from ...tir.quantised_product import read_decoding
 from . import multipliers
@@ -90,11 +90,16 @@ def _is_load(value: Expr) -> bool:
 
 
 def _spanned_axis(load: Expr, axis: Axis) -> int | None:
-    if not _is_load(load) or (place := place_of(axis.variable, load.indices)) is None:
+    """The sum may take a part of the axis, as a group's does, if that is made of whole words."""
+    places = [at for at, i in enumerate(getattr(load, "indices", ())) if uses(i, axis.variable)]
+    if not _is_load(load) or len(places) != 1 or not (extent := fixed(axis.extent)):
         return None
-    is_alone = sum(uses(index, axis.variable) for index in load.indices) == 1
-    is_whole = (fixed(load.source.shape[place]) or -1) == fixed(axis.extent)
-    return place if is_alone and is_whole else None
+    [place], analyzer = places, tvm.sym.Analyzer()
+    start, whole = load.indices[place] - axis.variable, fixed(load.source.shape[place])
+    if fixed(start := analyzer.simplify(start)) == 0 and whole == extent:
+        return place
+    is_aligned = whole and whole % 4 == extent % 4 == 0 and analyzer.can_prove(start % 4 == 0)
+    return place if is_aligned and not uses(start, axis.variable) else None
 
 
 def read_product(function: PrimFunc) -> Product:

@@ -41,7 +41,7 @@ def read_window(function: PrimFunc) -> Window:
     for load in loads_in(nest.term()):
         if (source := outline.producer_of(load.source)) and _is_padding(source.value):
             step = folded(step, source)
-    loads = loads_in(step)
+    loads = [each for each in loads_in(step) if each.indices]  # but for the padding's value
     slides = any(uses(i, pixel) and uses(i, tap) for load in loads for i in load.indices)
     is_own = all(uses(load, channel) for load in loads) and runs_along(step, channel)
     if (
