@@ -123,7 +123,8 @@ def compare(name: str, folder: Path, rivals: bool) -> Iterator[str]:
     sources = {"Tunery": (name, "TVM", home / "log" / LIBRARY_FILE)}
     sources["ONNX Runtime"] = name, "ONNX Runtime", model
     if rivals and case.runs_on_openvino:
-        sources["OpenVINO"] = name, "OpenVINO", model
+        runtime = "OpenVINO, rounding" if case.quantiser == "four_bits" else "OpenVINO"
+        sources["OpenVINO"] = name, runtime, model
     if rivals and (case.on_hub or case.has_torch_twin):
         runtime = "torch.compile" if ranges_in(case.dims) else "torch.compile, frozen"
         sources[runtime] = name, runtime, case.on_hub or model

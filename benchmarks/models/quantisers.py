@@ -13,7 +13,7 @@ def dynamic(source: Path, result: Path) -> None:
 
 
 def static(source: Path, result: Path, examples: Iterable[Arrays] = ()) -> None:
-    """QDQ, with a scale for each channel and uint8 activations. By default it sees random images."""
+    """QDQ, with a scale for each channel and uint8 activations. By default it sees noise."""
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
     waiting = iter(list(examples) or [{"pixel_values": state(1, 3, 224, 224)}])

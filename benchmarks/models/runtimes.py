@@ -1,5 +1,6 @@
 """How each contender loads a model. Each imports only its runtime, as its memory is measured."""
 
+import functools
 import runpy
 import sys
 from pathlib import Path
@@ -23,12 +24,13 @@ def onnx_runtime(path: str, threads: int) -> Infer:
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def openvino(path: str, threads: int) -> Infer:
+def openvino(path: str, threads: int, rounded_block: int = 0) -> Infer:
+    """With `rounded_block`, it may round activations to int8, as an accuracy level of 4 allows."""
     sys.modules["openvino_telemetry"] = None  # a benchmark should send nothing
     from openvino import Core
 
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    options |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "ENABLE_HYPER_THREADING": True}
+    options |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": rounded_block, "ENABLE_HYPER_THREADING": True}
     model = Core().compile_model(path, "CPU", options)
     request, names = model.create_infer_request(), [each.any_name for each in model.outputs]
     return lambda inputs: dict(
@@ -77,6 +79,7 @@ RUNTIMES = {
     "TVM": tvm_library,
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": openvino,
+    "OpenVINO, rounding": functools.partial(openvino, rounded_block=32),
     "torch.compile": torch_compile,
     "torch.compile, frozen": torch_compile_frozen,
 }

@@ -224,7 +224,7 @@ CASES = {
         {"batch_size": 1, "sequence_length": "1..256", "past_sequence_length": "0..768"},
         {"a token after 64": decoder_step(1, 64, 30, 3), "128 tokens": decoder_step(128, 0, 30, 3)},
         quantiser="four_bits",
-        tolerance=0.2,
+        tolerance=0.4,
     ),
     "minilm_int8": Case("minilm_int8", SENTENCE, AT_128, tolerance=0.1),
     "minilm": Case("minilm", SENTENCE, AT_128, on_hub=MINILM),
