@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
 from urllib.parse import quote
 
 from tunery.backends.targets import named_target
+from tunery.compiler.check.inputs import Files, paths_in
 from tunery.core.comparison import Comparison
 from tunery.core.connection import Connection
 from tunery.core.errors import InvalidError, TuneryError
@@ -20,7 +21,7 @@ from tunery.core.problems import validated
 from tunery.core.targets import HOST_CPU, TargetSpec, target_text
 from tunery.imports.folder import read_folder
 from tunery.imports.report import ImportReport
-from tunery.job_request import JobRequest
+from tunery.job_request import Budget, JobRequest
 from tunery.logs import log as logs
 from tunery.logs.folder import check_log_folder, write_log
 from tunery.logs.scripts import zipped
@@ -48,7 +49,7 @@ class Client:
     def __init__(self, url: str = "http://127.0.0.1:8000", token: str | None = None) -> None:
         """`token` defaults to the variable TUNERY_TOKEN."""
         self._server = Connection(url, token or os.environ.get("TUNERY_TOKEN"), self._URL_FIELD)
-        self._unchecked: dict[str, tuple[IRModule | FilePath, Path | None]] = {}
+        self._unchecked: dict[str, tuple[IRModule | FilePath, Sequence[Path]]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -73,27 +74,36 @@ class Client:
         dims: Mapping[str, int | str] | None = None,
         prepack: bool = True,
         retune: bool = False,
-        inputs: FilePath | None = None,
+        inputs: Files = None,
+        max_error: float | None = None,
         check: bool = True,
     ) -> Job:
         """Queue a catalog operator, a PrimFunc, a Relax module, an ExportedProgram or an ONNX file.
 
         A model's functions are extracted in this process, and its weights stay here. So it is
-        `wait` that compares the built model with it, on the .npz file `inputs` if that is given.
+        `wait` that compares the built model with it, on the .npz file or files `inputs` if given.
+        With those, `max_error` lets the layers of an ONNX file take lower precisions.
         """
         source: Any = None
-        own_inputs = Path(inputs).absolute() if inputs else None
+        own_inputs, sizes = paths_in(inputs), checked_dims(dims or {}, "dims")
+        options = ModelOptions(sizes, prepack, retune, own_inputs, max_error=max_error)
+        options.check_max_error("max_error", _is_path(workload))
         if not isinstance(workload, JobRequest):
             if isinstance(workload, Mapping) and has_ranges(workload):
                 from tunery.models.extraction import from_varying_operator
 
                 source = workload = from_varying_operator(workload, named_target(target))
+            elif _is_path(workload) and max_error and check:
+                from tunery.core.settings import Settings
+                from tunery.workers.tvm_tasks import TvmTasks
+
+                source = Path(workload).absolute()
+                limits = validated(Budget, {"trials": trials, "seconds": seconds})
+                read = TvmTasks(Settings()).read_onnx
+                workload = read(source, source.name, named_target(target), options, True, limits)
             elif not isinstance(workload, Mapping):
                 from tunery.models.extraction import as_workload
 
-                options = ModelOptions(
-                    checked_dims(dims or {}, "dims"), prepack, retune, own_inputs
-                )
                 source = Path(workload).absolute() if _is_path(workload) else workload
                 workload = as_workload(workload, named_target(target), options)
                 source = workload if getattr(workload, "varying_function", None) else source
@@ -151,16 +161,14 @@ class Client:
             return self._check(model, job, inputs)
         return job
 
-    def check(
-        self, model: "IRModule | FilePath", job: JobOrId, inputs: FilePath | None = None
-    ) -> Job:
+    def check(self, model: "IRModule | FilePath", job: JobOrId, inputs: Files = None) -> Job:
         """Wait for the job, build the model with its log here, and compare the two.
 
         The result is stored as the job's `comparison`. It raises if they disagree, or cannot
         be compared.
         """
         self._unchecked.pop(_id_of(job), None)
-        return self._check(model, self.wait(job), Path(inputs).absolute() if inputs else None)
+        return self._check(model, self.wait(job), paths_in(inputs))
 
     def download(self, job: JobOrId, folder: FilePath, top: int = 1) -> None:
         """Write the job's log so far, with up to `top` records for each function."""
@@ -186,7 +194,7 @@ class Client:
         job: JobOrId,
         *,
         check: bool = True,
-        inputs: FilePath | None = None,
+        inputs: Files = None,
     ) -> "Built":
         """Wait for the job, and compile a Relax module or an ONNX file with its log.
 
@@ -215,7 +223,7 @@ class Client:
         answer = self._server.send("POST", "v1/imports", query, content=zipped(dict(files)))
         return ImportReport.model_validate_json(answer)
 
-    def _check(self, model: "IRModule | FilePath", job: Job, inputs: Path | None) -> Job:
+    def _check(self, model: "IRModule | FilePath", job: Job, inputs: Sequence[Path]) -> Job:
         from tunery.core.settings import Settings
         from tunery.models.extraction import source_file_of
         from tunery.workers.comparing import Options

@@ -30,6 +30,7 @@ from tests.dashboard.reading import (
     snippet,
 )
 from tests.models import small
+from tests.precision import networks
 from tests.support import SMALL_MATMUL, environment, request, require_tools, wait_until
 from tunery.workloads.catalog import OPERATORS, parse_workload
 
@@ -288,6 +289,29 @@ def test_a_model_is_compared_with_its_source(page, server, tmp_path):
     server.http.put(f"/v1/jobs/{job['id']}/comparison", json=failure)
     page.reload()
     expect(shown).to_contain_text(f"The built model failed this check, first at {HTML}.")
+    assert_no_markup(page)
+
+
+def test_a_bound_on_the_error_is_asked_for_and_each_layer_is_shown(page, server, tmp_path):
+    page.foreseen.append("422")
+    nodes = [onnx.helper.make_node("Conv", ["x", "w"], [HTML])]
+    weights, examples = networks.weights(0, w=(16, 16, 1, 1)), networks.images(4)
+    model = small.graph(nodes, examples[0], weights, outputs=[HTML])
+    path, paths = networks.saved(tmp_path, model, examples)
+    page.goto("/#/new?source=onnx")
+    field(page, "ONNX file").set_input_files(path)
+    field(page, "Trials").fill("0")
+    field(page, "Largest relative error").fill("0.05")
+    field(page, "Inputs to compare on").set_input_files(paths[:2])
+    press(page, "Submit job")
+    expect_problem(page, "Largest relative error", re.compile("at least 4 files"))
+    field(page, "Inputs to compare on").set_input_files(paths)
+    press(page, "Submit job")
+    found = server.finished(job_shown(page))["comparison"]["precision"]
+    shown = card(page, "Precision")
+    expect(shown).to_contain_text("on 2 examples that did not calibrate it")
+    shown.get_by_text("Each layer's precision").click()
+    expect(shown.get_by_role("row").last).to_have_text(HTML + found["layers"][HTML])
     assert_no_markup(page)
 
 

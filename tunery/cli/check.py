@@ -1,6 +1,7 @@
 """Comparing a built model with the user's file, which stays on this machine."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,10 +19,10 @@ FORMATS = {".onnx": "onnx", ".py": "script"}
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model's file as the user named it, and any .npz file of inputs."""
+    """A model's file as the user named it, and any .npz files of inputs."""
 
     path: Path
-    inputs: Path | None
+    inputs: Sequence[Path]
 
     @property
     def format(self) -> str | None:

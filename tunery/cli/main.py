@@ -26,11 +26,11 @@ Top = Annotated[
     typer.Option(min=1, max=100, help="How many of each function's best kernels the log holds."),
 ]
 Inputs = Annotated[
-    Path | None,
+    list[Path] | None,
     typer.Option(
         metavar="FILE.npz",
         help="Compare the built model with your original on these inputs, saved by numpy.savez. "
-        "Default: random inputs.",
+        "Repeat the option for each example. Default: random inputs.",
     ),
 ]
 JobId = Annotated[
@@ -146,6 +146,13 @@ def tune(
         ),
     ] = False,
     inputs: Inputs = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            help="Let an ONNX model's layers take lower precisions, while each output stays "
+            "within this relative error, such as 0.05. It needs --inputs at least four times."
+        ),
+    ] = None,
     check: Annotated[
         bool,
         typer.Option(
@@ -173,8 +180,9 @@ def tune(
                 "these inputs are only used to check the model, and --no-check turns that off",
                 "--inputs",
             )
-        inputs = inputs and existing(inputs)
-        model = ModelOptions(parse_dims(dim or [], "--dim"), prepack, retune, inputs)
+        dims, examples = parse_dims(dim or [], "--dim"), list(map(existing, inputs or ()))
+        model = ModelOptions(dims, prepack, retune, examples, max_error=max_error)
+        model.check_max_error("--max-error", workload[0].lower().endswith(".onnx"))
         command = Command(workload, options, model, out and out.expanduser(), top, as_json, check)
         raise typer.Exit(run(command, read_settings(), server))
 
@@ -195,7 +203,7 @@ def check_model(
     from tunery.cli.files import existing
 
     with _gateway(server) as gateway:
-        manage.check(gateway, job, ModelFile(model, inputs and existing(inputs)), as_json)
+        manage.check(gateway, job, ModelFile(model, list(map(existing, inputs or ()))), as_json)
 
 
 @app.command()

@@ -1,8 +1,10 @@
 """What the commands print about jobs."""
 
 import itertools
+import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pydantic_core import to_json
@@ -16,6 +18,7 @@ from tunery.core.comparison import (
     Comparison,
     Outcome,
     OutputReport,
+    PrecisionReport,
     SizeReport,
     unchecked,
 )
@@ -66,6 +69,8 @@ def print_report(
         _print_functions(console, job.functions, job.state.finished)
     for name, reason in job.workload.get("not_tunable", {}).items():
         console.print(f"{name}: built without tuning, since {reason}")
+    if job.comparison and job.comparison.precision and job.comparison.precision.layers:
+        _print_layers(console, job.comparison.precision.layers)
     if job.best and job.device:
         _print_best(console, job, job.best, job.device)
     elif not job.comparison:
@@ -98,7 +103,8 @@ def print_comparison(console: Console, job: Job) -> None:
         return
     found = job.comparison or unchecked(WEIGHTS_ELSEWHERE)
     verdicts = {
-        Outcome.AGREES: f"agrees with {found.source}",
+        Outcome.AGREES: f"agrees with {found.source}"
+        + " on the graph in these precisions" * bool(found.precision),
         Outcome.FAILED: f"FAILED: {found.reason}",
         Outcome.UNCHECKED: f"not checked: {found.reason}",
     }
@@ -107,6 +113,7 @@ def print_comparison(console: Console, job: Job) -> None:
     rows += [("output", _describe_output(output)) for output in outputs[:OUTPUTS_SHOWN]]
     if outputs[OUTPUTS_SHOWN:]:
         rows.append(("", f"and {len(outputs) - OUTPUTS_SHOWN} more, which --json lists"))
+    rows += _precision_rows(found.precision) if found.precision else []
     rows += [("branch", f"not checked: no input reached {name}") for name in found.unreached]
     rows += [("" if place else "speed", line) for place, line in enumerate(speed_lines(found))]
     rows += _rows_by_size(found.sizes)
@@ -115,6 +122,27 @@ def print_comparison(console: Console, job: Job) -> None:
         rows.append(("run on", f"{found.inputs}; {found.device}"))
     console.print(f"\nThe built model of job {job.id}, compared with your original", style="bold")
     _print_rows(console, rows)
+
+
+def _precision_rows(found: PrecisionReport) -> list[tuple[str, str]]:
+    error = "infinite" if found.error is None else f"at most {found.error:.3g}"
+    judged = f"{counted(found.examples, 'example')} that did not calibrate it"
+    rows = [
+        ("error", f"{error} against your original, on {judged}; the bound is {found.max_error:g}")
+    ]
+    if found.reverted:
+        layers = counted(len(found.reverted), "layer")
+        rows.append(("", f"{layers} went back to float32 to keep it, which an earlier log lacks"))
+    counts = Counter(found.layers.values()).most_common()
+    summary = ", ".join(f"{count} in {precision}" for precision, count in counts)
+    return [*rows, ("layers", summary or "none has float32 weights that could be rounded")]
+
+
+def _print_layers(console: Console, layers: Mapping[str, str]) -> None:
+    names = sorted(layers, key=lambda name: [part.zfill(9) for part in re.split(r"(\d+)", name)])
+    console.print()
+    rows = [[layers[name], name if name.isprintable() else repr(name)] for name in names]
+    _print_table(console, ["precision", "layer, by its output"], rows)
 
 
 def speed_lines(found: Comparison) -> list[str]:

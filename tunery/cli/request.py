@@ -1,7 +1,7 @@
 """From the command line's words, or a file, to job requests."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from tunery.core.errors import InvalidError, brief
 from tunery.core.problems import validated
 from tunery.core.settings import Settings
 from tunery.core.targets import HOST_CPU
-from tunery.job_request import JobRequest
+from tunery.job_request import Budget, JobRequest
 from tunery.models.options import ModelOptions
 from tunery.workers.tvm_tasks import TvmTasks
 from tunery.workloads.catalog import OPERATORS
@@ -37,6 +37,7 @@ def build_requests(
     options: Mapping[str, object],
     model: ModelOptions | None = None,
     tasks: TvmTasks | None = None,
+    say: Callable[[str], None] = lambda stage: None,
 ) -> JobRequest | list[JobRequest]:
     """Options that were given override those in a file that holds whole requests."""
     given = {name: value for name, value in options.items() if value is not None}
@@ -48,7 +49,7 @@ def build_requests(
             "--dim",
         )
     if suffix in (".onnx", ".py"):
-        entries = _through_tvm(name, suffix, given, model, tasks)
+        entries = _through_tvm(name, suffix, given, model, tasks, say)
         is_list = len(entries) > 1
     elif not model.prepack:
         raise InvalidError(
@@ -81,12 +82,18 @@ def _with_ranges(
 
 
 def _through_tvm(
-    name: str, suffix: str, given: dict[str, object], model: ModelOptions, tasks: TvmTasks
+    name: str,
+    suffix: str,
+    given: dict[str, object],
+    model: ModelOptions,
+    tasks: TvmTasks,
+    say: Callable[[str], None],
 ) -> list[tuple[str, Any]]:
     path = existing(Path(name))
     target = named_target(given.get("target", HOST_CPU))
     if suffix == ".onnx":
-        workloads = [tasks.read_onnx(path, path.name, target, model, is_local=True)]
+        budget = validated(Budget, {key: given.get(key) for key in Budget.model_fields})
+        workloads = [tasks.read_onnx(path, path.name, target, model, True, budget, say)]
     else:
         workloads = tasks.read_script(path, target, model)
     return [(f"function {n}", {"workload": each}) for n, each in enumerate(workloads, 1)]

@@ -85,7 +85,8 @@ class _Run:
                 say(f"Reading {self._file.path}")
                 # This takes a second, which TVM spends loading on another core.
                 importlib.import_module("tunery.workers.worker")
-            requests = build_requests(command.words, command.options, command.model, self._tasks)
+            asked = command.words, command.options, command.model
+            requests = build_requests(*asked, self._tasks, say)
         self._is_list = not isinstance(requests, JobRequest)
         self._requests = [requests] if isinstance(requests, JobRequest) else requests
         if command.out and len({target_text(each.target) for each in self._requests}) > 1:
@@ -143,7 +144,8 @@ class _Run:
         model = request.workload
         if self._file.format != "onnx" or not isinstance(model, Model) or request.trials == 0:
             return request
-        source = SourceFile(self._file.path, "onnx", model.dims)
+        precision = model.precision.model_dump(mode="json") if model.precision else None
+        source = SourceFile(self._file.path, "onnx", model.dims, precision=precision)
         with showing_stages(self._status, self._wait) as say:
             start = self._tasks.profiled(source, request, self._folder, self._wait.start, say)
         self._first_guess = start.first_guess

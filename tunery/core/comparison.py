@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, computed_field, model_validator
 from tunery.core.errors import InvalidError, TuneryError
 
 MAX_OUTPUTS = 10_000
+EXACT = "float32"  # the precision of a layer that is as the file has it
 WEIGHTS_ELSEWHERE = (
     "the model's weights are not stored with the job. Run tunery check where the model's file is"
 )
@@ -34,6 +35,23 @@ class OutputReport(BaseModel):
     agrees: bool
     largest_error: Size | None = Field(description="Null if the shapes or dtypes differ.")
     largest_value: Size = Field(description="The source's. Both count only finite values.")
+    relative_error: Size | None = Field(
+        None, description="With a max_error, the worst against the original, if that is finite."
+    )
+
+
+class PrecisionReport(BaseModel):
+    """A model whose precision was searched, beside the original."""
+
+    max_error: Size
+    error: Size | None = Field(description="The worst output's, or null if that is infinite.")
+    examples: int = Field(description="How many judged it. None of them calibrated it.")
+    layers: dict[Text, Text] = Field(description="Each one's precision, by its output's name.")
+    reverted: list[Text] = Field([], description="Those that a check has put back in float32.")
+
+    @property
+    def is_kept(self) -> bool:
+        return self.error is not None and self.error <= self.max_error
 
 
 class SizeReport(BaseModel):
@@ -67,6 +85,7 @@ class Comparison(BaseModel):
     sizes: list[SizeReport] = Field(
         [], max_length=MAX_OUTPUTS, description="For a range, each size that was tried."
     )
+    precision: PrecisionReport | None = None
 
     speed_vs_first_guess: Latency | None = Field(
         None, description="The first guess's time over the tuned model's, if the two were raced."

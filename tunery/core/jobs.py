@@ -113,7 +113,7 @@ class Job(BaseModel):
     id: str
     state: JobState
     title: str
-    workload: dict[str, Any] = Field(description="As submitted, less any TIR.")
+    workload: dict[str, Any] = Field(description="As submitted, less any TIR and calibration.")
     target: TargetSpec
     trials: int | None
     seconds: float | None

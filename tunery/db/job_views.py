@@ -49,6 +49,9 @@ def views(connection: Connection, query: Select[*tuple[Any, ...]], **values: obj
 def _view(connection: Connection, row: Row[*tuple[Any, ...]]) -> Job:
     fields = dict(zip(_AS_STORED, row, strict=False))
     fields |= {"workload": row.workload_request, "target": parse_target(row.target)}
+    if precision := row.workload_request.get("precision"):  # its calibration is large
+        shown = {name: precision[name] for name in ("max_error", "seconds")}
+        fields["workload"] = row.workload_request | {"precision": shown}
     fields["waiting_for"] = row.waiting_for or _turn_awaited(row)
     best = _best(connection, row) if row.rule else None
     if row.workload_request["op"] == "model":

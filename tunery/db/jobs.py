@@ -27,7 +27,7 @@ MORE_OF = "more of "
 # Stores hold requests' keys, so a new field must leave the key of a request without it as it was.
 _KEYED_WHEN_SET = {
     *("priority", "strict", "constant_weights", "tf32"),
-    *("not_tunable", "sampled_at", "varying_function", "without"),
+    *("not_tunable", "sampled_at", "varying_function", "without", "precision"),
 }
 # These say how to tune a model, and not what it is.
 _UNKEYED = {"reserved_seconds", "may_guess", "cold_bytes", "profile"}
@@ -229,6 +229,10 @@ def _key_of(request: JobRequest) -> str:
         for name in _KEYED_WHEN_SET & part.keys():
             if not part[name]:
                 del part[name]
+    if precision := fields["workload"].get("precision"):
+        # The choices, and the functions with them, come from timings and so differ between runs.
+        asked = {name: fields["workload"][name] for name in ("name", "dims", "retune")}
+        fields["workload"] = asked | {name: precision[name] for name in ("max_error", "identity")}
     canonical = json.dumps(fields, sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()
 

@@ -26,6 +26,7 @@ from tunery.db.trials import arguments_of
 from tunery.logs.log import Log, LogEntry, LoggedRecord
 from tunery.logs.scripts import scripts
 from tunery.workloads.function import Function
+from tunery.workloads.model import with_reverted
 from tunery.workloads.tir_json import TVM_VERSION
 
 
@@ -267,6 +268,9 @@ def _model_of(job: JobRow, workload_ids: list[int]) -> dict[str, Any] | None:
         for f in job.functions
     ]
     described = {key: job.workload_request[key] for key in ("name", "dims", "prepack")}
+    if precision := job.workload_request.get("precision"):
+        reverted = ((job.comparison or {}).get("precision") or {}).get("reverted", [])
+        described |= {"precision": with_reverted(precision, reverted), "reverted": reverted}
     return described | {
         "target": target_name(parse_target(job.target)),
         "functions": functions,

@@ -42,9 +42,11 @@ class Uploads:
                 given = update(UploadRow).where(UploadRow.id.in_(upload_ids))
                 session.execute(given.values(job_id=job_id))
 
-    def of_job(self, job_id: str, role: Role) -> str | None:
+    def of_job(self, job_id: str, role: Role) -> list[str]:
+        """In the order in which they were stored."""
+        query = select(UploadRow.id).filter_by(job_id=job_id, role=role, position=0)
         with self._sessions() as session:
-            return session.scalar(select(UploadRow.id).filter_by(job_id=job_id, role=role).limit(1))
+            return list(session.scalars(query.order_by(UploadRow.created_at)))
 
     def copy(self, upload_id: str, role: Role, file: IO[bytes]) -> bool:
         """Write an upload to a file. Returns whether there is one."""

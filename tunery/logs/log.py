@@ -18,7 +18,8 @@ from tunery.workloads.function import Function
 from tunery.workloads.model import RECIPE
 from tunery.workloads.tensors import TensorSpec
 
-FORMAT_VERSION = 1
+# A log with lower precisions has a version of its own, so that older compilers refuse it.
+FORMAT_VERSION, LOWERED_FORMAT_VERSION = 1, 2
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 MANIFEST_FILE = "manifest.json"
@@ -98,8 +99,9 @@ class Log:
         needs_intrinsics = any(
             each.record.uses_intrinsics for line in lines for each in line.traces
         )
+        is_lowered = self.model and self.model.get("precision")
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": LOWERED_FORMAT_VERSION if is_lowered else FORMAT_VERSION,
             "tunery_version": __version__,
             "tvm_version": self.tvm_version,
             "target": self.target,

@@ -22,9 +22,19 @@ from tunery.compiler.build.limits import check_largest_tensor
 from tunery.compiler.build.samples import samples_in
 from tunery.compiler.build.single_function import as_model, variables_in
 from tunery.compiler.check import relax_source
-from tunery.compiler.check.inputs import Input, InputsError, read_own_inputs
-from tunery.compiler.check.source import UncheckableError, origin_of
-from tunery.compiler.dimensions import Dims, Range, Sizes, label_of, ranges_in
+from tunery.compiler.check.inputs import Input, InputsError, read_examples
+from tunery.compiler.check.onnx_source import OnnxSource
+from tunery.compiler.check.source import UncheckableError
+from tunery.compiler.dimensions import (
+    MAX_SIZE,
+    Dims,
+    Range,
+    Sizes,
+    label_of,
+    ranges_in,
+    usual_sizes,
+)
+from tunery.compiler.onnx.loading import DimensionError, input_shapes
 from tunery.compiler.passes import relax_calls
 from tunery.compiler.passes.cold_weights import weight_bytes
 from tunery.compiler.passes.ranges import ranges_of, variables_of, with_dims
@@ -35,8 +45,8 @@ from tunery.core.errors import InvalidError, summary_of
 from tunery.core.problems import validated
 from tunery.core.targets import HOST_CPU, TargetSpec
 from tunery.models import torch_programs
-from tunery.models.onnx_files import as_relax
-from tunery.models.options import ModelOptions
+from tunery.models.onnx_files import as_relax, naming_the_cause, read_onnx
+from tunery.models.options import ModelOptions, checked_dims
 from tunery.models.source_files import SourceFile, varying_source
 from tunery.models.torch_programs import is_program
 from tunery.tvm_compat.compiler import as_looked_up
@@ -48,6 +58,7 @@ from tunery.workloads.tir_json import checked
 
 # Reading, building and checking a model take about this many times as long as reading it alone.
 FIXED_READINGS, RANGE_READINGS = 6, 8
+ANY_SIZE = Range(0, MAX_SIZE)
 
 
 def as_workload(source: Any, target: TargetSpec, options: ModelOptions) -> Model | dict[str, str]:
@@ -124,13 +135,19 @@ def is_relax(value: object) -> bool:
 
 def from_relax(module: Any, name: str, target: TargetSpec, options: ModelOptions) -> Model:
     start = time.monotonic()
-    try:
-        module = with_dims(module, options.dims)
-    except ValueError as error:
-        raise InvalidError(str(error), name) from None
+
+    def sized(dims: Dims) -> Any:
+        try:
+            return with_dims(module, dims)
+        except ValueError as error:
+            raise InvalidError(str(error), name) from None
+
     if options.inputs:
-        signature = functools.partial(relax_source.signature_of, module)
-        _check_inputs(options.inputs, signature, ranges_of(module))
+        given = sized(options.dims)
+        signature, ranges = functools.partial(relax_source.signature_of, given), ranges_of(given)
+        free = sorted(variables_of(given) - ranges.keys())
+        options = _with_example_sizes(options, signature, ranges, free)
+    module = sized(options.dims)
     return model_of(module, name, target, options, start)
 
 
@@ -138,24 +155,40 @@ def from_onnx_file(
     path: Path, name: str, target: TargetSpec, options: ModelOptions, is_local: bool
 ) -> Model:
     start = time.monotonic()
-    module = read_onnx(SourceFile(path, "onnx", options.dims, is_local=is_local), name, options)
-    return model_of(module, name, target, options, start)
+    options = with_example_sizes(path, name, options, is_local)
+    return model_of(as_relax(path, name, options.dims, is_local), name, target, options, start)
 
 
-def read_onnx(file: SourceFile, name: str, options: ModelOptions) -> Any:
-    module = as_relax(file.path, name, file.dims, file.is_local)
-    if options.inputs and (origin := origin_of(module)):
-        _check_inputs(options.inputs, origin.source().signature, ranges_in(file.dims))
-    return module
-
-
-def _check_inputs(
-    path: Path, signature_at: Callable[[Sizes], Sequence[Input]], ranges: Mapping[str, Range]
-) -> None:
+def with_example_sizes(
+    path: Path, name: str, options: ModelOptions, is_local: bool
+) -> ModelOptions:
+    """Check any examples against an ONNX file. They size the dimensions that the options do not."""
+    if not options.inputs:
+        return options
+    model, ranges = read_onnx(path, name, is_local), ranges_in(options.dims)
+    free: Sequence[str] = ()
     try:
-        read_own_inputs(path, signature_at, ranges)
+        input_shapes(model.graph, options.dims, usual_sizes(ranges))
+    except DimensionError as error:  # any other fault of the sizes comes up again below
+        free = error.unbound
+    with naming_the_cause(name, is_local):
+        source = OnnxSource(model, {**options.dims, **dict.fromkeys(free, str(ANY_SIZE))})
+        return _with_example_sizes(options, source.signature, ranges, free)
+
+
+def _with_example_sizes(
+    options: ModelOptions,
+    signature_at: Callable[[Sizes], Sequence[Input]],
+    ranges: Mapping[str, Range],
+    free: Sequence[str],
+) -> ModelOptions:
+    try:
+        allowed = {**ranges, **dict.fromkeys(free, ANY_SIZE)}
+        seen = [sizes for sizes, _ in read_examples(options.inputs, signature_at, allowed)]
     except (InputsError, UncheckableError) as error:
         raise InvalidError(str(error), "inputs") from None
+    found = {n: f"{min(each[n] for each in seen)}..{max(each[n] for each in seen)}" for n in free}
+    return replace(options, dims={**options.dims, **checked_dims(found, "inputs")})
 
 
 def _check_takes_ranges(backend: Backend, options: ModelOptions) -> None:

@@ -1,16 +1,20 @@
 """Reading an ONNX file, with errors that name the cause. TVM may crash here on one from outside."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from tunery.compiler.check.onnx_source import imported
+from tunery.compiler.check.lowered_source import LoweredSource
+from tunery.compiler.check.onnx_source import OnnxSource, imported
 from tunery.compiler.dimensions import Dims
 from tunery.compiler.onnx.files import external_tensors, read_model
 from tunery.compiler.onnx.loading import DimensionError
 from tunery.core.errors import InvalidError, brief, summary_of
+from tunery.models.source_files import SourceFile
 
 
 def read_onnx(path: Path, name: str, is_local: bool) -> onnx.ModelProto:
@@ -34,11 +38,28 @@ def read_onnx(path: Path, name: str, is_local: bool) -> onnx.ModelProto:
     return model
 
 
+def onnx_source(file: SourceFile) -> OnnxSource:
+    model = read_onnx(file.path, file.path.name, file.is_local)
+    source = OnnxSource(model, file.dims, file.path.absolute() if file.is_local else None)
+    try:
+        return LoweredSource(source, file.precision) if file.precision else source
+    except ValueError as error:
+        raise InvalidError(str(error), "model") from None
+
+
 def as_relax(path: Path, name: str, dims: Dims, is_local: bool = True) -> Any:
     """The file as a module, which remembers its source."""
     model = read_onnx(path, name, is_local)
-    try:
+    with naming_the_cause(name, is_local):
         return imported(model, dict(dims), path.absolute() if is_local else None)
+
+
+@contextlib.contextmanager
+def naming_the_cause(name: str, is_local: bool) -> Iterator[None]:
+    try:
+        yield
+    except InvalidError:
+        raise
     except DimensionError as error:
         if is_local:
             raise InvalidError(str(error), name) from None

@@ -1,7 +1,9 @@
 """Where a user's model is, in a form that a child process can read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tunery.compiler.dimensions import Dims
 from tunery.workloads.model import Model
@@ -16,6 +18,7 @@ class SourceFile:
     dims: Dims = field(default_factory=dict)
     place: int = 0  # among the Relax modules of a script
     is_local: bool = True  # only then may it name other files to read
+    precision: Mapping[str, Any] | None = None  # a `Precision`'s fields, which rewrite an ONNX file
 
 
 def varying_source(model: Model, folder: Path) -> SourceFile:

@@ -51,7 +51,7 @@ def built_and_checked(program: Any, given: Dims, budget: Budget, server: str | N
         np.savez(inputs, *map(as_array, program.example_inputs[0]))
         source, library = source_file_of(program, dims, folder), folder / LIBRARY_FILE
         tasks = TvmTasks(settings, processes, waits=budget.trials != 0)
-        comparison = tasks.compare(source, log, Options(inputs, library))
+        comparison = tasks.compare(source, log, Options([inputs], library))
         runner.gateway.add_comparison(job.id, comparison)
         if comparison.outcome != Outcome.AGREES:
             raise TuneryError(f"the check of job {job.id} did not pass: {comparison.reason}")

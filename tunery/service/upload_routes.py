@@ -5,29 +5,31 @@ import os
 import tempfile
 import uuid
 import zipfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tunery.backends.targets import named_target
+from tunery.compiler.check.inputs import MOST_EXAMPLE_BYTES, MOST_EXAMPLES
 from tunery.core.errors import InvalidError
 from tunery.core.jobs import Job
 from tunery.core.targets import HOST_CPU
+from tunery.core.words import readable_size
 from tunery.db.leases import Lease
 from tunery.db.store import Store
 from tunery.db.uploads import Role
 from tunery.imports import importer
 from tunery.imports.folder import MAX_BYTES, read_zip
 from tunery.imports.report import ImportReport
-from tunery.job_request import JobRequest, Priority, Seconds, Seed, TrialCount
+from tunery.job_request import Budget, JobRequest, Priority, Seconds, Seed, TrialCount
 from tunery.models.options import ModelOptions, parse_dims
 from tunery.service.context import Current, Service
 from tunery.service.job_routes import REFUSALS, IdempotencyKey, accepted
-from tunery.workloads.model import MAX_MODEL_BYTES, Name
+from tunery.workloads.model import MAX_MODEL_BYTES, MaxError, Name
 
 BODY_LIMITS = {
     "/v1/models": MAX_MODEL_BYTES,
@@ -36,6 +38,7 @@ BODY_LIMITS = {
 }
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 FILE_BODY = {"requestBody": {"required": True, "content": _BYTES}}
+UploadId = Annotated[str, Field(max_length=64)]
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -69,7 +72,11 @@ async def submit_model(
     retune: Annotated[bool, Query(description="Search on for functions with a record.")] = False,
     check: Annotated[bool, Query(description="End by comparing the built model with it.")] = True,
     inputs: Annotated[
-        str | None, Query(max_length=64, description="An id from /v1/inputs.")
+        list[UploadId] | None,
+        Query(max_length=MOST_EXAMPLES, description="An id from /v1/inputs, for each example."),
+    ] = None,
+    max_error: Annotated[
+        MaxError | None, Query(description="Allows lower precision, within this relative error.")
     ] = None,
 ) -> Job:
     """Queue an ONNX model for tuning. With `check`, the file is kept until the job has ended."""
@@ -79,21 +86,27 @@ async def submit_model(
     budget = {"trials": trials, "seconds": seconds, "seed": seed, "priority": priority}
     budget["strict"] = strict
 
-    def submit(file: IO[bytes], own_inputs: IO[bytes]) -> Job:
-        files = {Role.MODEL: file} if check else {}
-        if inputs:
-            if not service.store.uploads.copy(inputs, Role.INPUTS, own_inputs):
+    def submit(file: IO[bytes]) -> Job:
+        files = [(Role.MODEL, file)] if check else []
+        for upload_id, example in zip(inputs or (), examples, strict=True):
+            if not service.store.uploads.copy(upload_id, Role.INPUTS, example):
                 raise InvalidError("there is no such upload; each is kept for an hour", "inputs")
-            files[Role.INPUTS] = own_inputs
-        options = ModelOptions(dims, prepack, retune, _path_of(own_inputs) if inputs else None)
-        model = service.tvm_tasks.read_onnx(_path_of(file), name, parsed, options, is_local=False)
+            if sum(each.tell() for each in examples) > MOST_EXAMPLE_BYTES:
+                raise InvalidError(f"they are past {readable_size(MOST_EXAMPLE_BYTES)}", "inputs")
+            files.append((Role.INPUTS, example))
+        limits = Budget(trials=trials, seconds=seconds)
+        model = service.tvm_tasks.read_onnx(_path_of(file), name, parsed, options, False, limits)
         job_request = JobRequest.model_validate({"workload": model, "target": parsed, **budget})
         job = _submit_with(service.store, job_request, idempotency_key, files)
         return accepted(service, job, response)
 
-    async with _received(service, request) as file:
-        with tempfile.TemporaryFile() as own_inputs:
-            return await run_in_threadpool(submit, file, own_inputs)
+    with contextlib.ExitStack() as stack:
+        examples = [stack.enter_context(tempfile.TemporaryFile()) for _ in inputs or ()]
+        paths = list(map(_path_of, examples))
+        options = ModelOptions(dims, prepack, retune, paths, max_error=max_error)
+        options.check_max_error("max_error", is_onnx=True)
+        async with _received(service, request) as file:
+            return await run_in_threadpool(submit, file)
 
 
 @router.post("/inputs", status_code=201, responses=REFUSALS, openapi_extra=FILE_BODY)
@@ -138,12 +151,12 @@ def _path_of(file: IO[bytes]) -> Path:
 
 
 def _submit_with(
-    store: Store, request: JobRequest, key: str | None, files: Mapping[Role, IO[bytes]]
+    store: Store, request: JobRequest, key: str | None, files: Sequence[tuple[Role, IO[bytes]]]
 ) -> Job:
     """The job starts out leased, so that no worker can finish it before it has its files."""
     token, upload_ids = f"api {uuid.uuid4().hex}", []
     try:
-        for role, file in files.items():
+        for role, file in files:
             upload_ids.append(store.uploads.add(file, role))
         job = store.jobs.submit(request, token, key)
         if not job.state.finished:

@@ -9,6 +9,7 @@ from tunery.core.jobs import Job
 # From this share of the budget on, the search turns to the neighbours of its best.
 CLOSING_SHARE = 0.7
 # The search has this much of a time budget, however long its model takes to read and build.
+# A search over precision counts towards it.
 LEAST_SHARE = 0.25
 
 
@@ -29,7 +30,8 @@ class Allowance:
         deadline, closing = math.inf, job.budget_used >= CLOSING_SHARE
         if job.seconds is not None:
             outside_s = job.workload.get("reserved_seconds", 0)
-            seconds = max(job.seconds - outside_s, LEAST_SHARE * job.seconds)
+            searched_s = (job.workload.get("precision") or {}).get("seconds", 0)
+            seconds = max(job.seconds - outside_s, LEAST_SHARE * job.seconds - searched_s, 0)
             deadline = slice_start + seconds - job.seconds_used - min(reserve_s, seconds / 5)
             closing |= job.seconds_used >= CLOSING_SHARE * seconds
         left = None if job.trials is None else max(0, job.trials - job.trials_done)

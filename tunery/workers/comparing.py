@@ -8,12 +8,13 @@ model is raced against its first guess, and the faster is the one that is compar
 import contextlib
 import functools
 import json
+import math
 import os
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,10 +25,20 @@ import psutil
 from tunery.backends.registry import backend_for
 from tunery.compiler.check.agreement import Difference
 from tunery.compiler.check.comparison import Check
+from tunery.compiler.check.inputs import InputsError
 from tunery.compiler.check.source import UncheckableError
 from tunery.compiler.dimensions import label_of
-from tunery.core.comparison import Comparison, Outcome, OutputReport, SizeReport, unchecked
+from tunery.core.comparison import (
+    EXACT,
+    Comparison,
+    Outcome,
+    OutputReport,
+    PrecisionReport,
+    SizeReport,
+    unchecked,
+)
 from tunery.core.errors import InvalidError, TuneryError
+from tunery.core.words import counted
 from tunery.logs import log as logs
 from tunery.models.source_files import SourceFile
 from tunery.sandbox.processes import ChildError
@@ -41,6 +52,7 @@ from tunery.workers.libraries import (
     unpack,
 )
 from tunery.workers.processes import WorkerProcesses
+from tunery.workloads.model import with_reverted
 
 if TYPE_CHECKING:
     from tunery.models import script
@@ -54,11 +66,13 @@ BUSY_CORES = 0.25
 SMALL_SOURCE_BYTES = 128 << 20
 # Above this share of the first guess's speed, a loss is within timing's noise.
 LEAST_SPEED = 0.98
+# While a model is past its bound on the error, these shares of its rounded layers go back in turn.
+REVERTED_SHARES = 0.2, 0.5, 1
 
 
 @dataclass(frozen=True)
 class Options:
-    inputs: Path | None = None  # the user's own, in an .npz file
+    inputs: Sequence[Path] = ()  # the user's own, in .npz files
     library: Path | None = None  # where a library that agrees is moved
     first_guess: BuiltLog | None = None  # if it has been built already
     built: Mapping[str, Path] = field(default_factory=dict)  # as in `Libraries`
@@ -84,6 +98,11 @@ def compare(
         run = _Run(processes, libraries, log, Path(folder), timeout, options)
         try:
             result, built = run.fastest_that_agrees()
+            for share in REVERTED_SHARES:
+                if result.precision and not result.precision.is_kept and run.revert(share):
+                    result, built = run.fastest_that_agrees()
+        except InputsError as error:
+            raise InvalidError(str(error), "inputs") from None
         except InvalidError:
             raise
         except (ChildError, TuneryError, UncheckableError) as error:
@@ -109,7 +128,19 @@ class _Run:
         self._log = unpack(log, folder / "log")
         self._manifest = json.loads((self._log / logs.MANIFEST_FILE).read_bytes())
         self._threads = min(libraries.cpu.threads, self._manifest["threads"])
-        self._first_guess = options.first_guess
+        self._first_guess, self._model = options.first_guess, self._manifest["model"]
+
+    def revert(self, share: float) -> bool:
+        """Put a share of the rounded layers back in float32. False if there are none."""
+        precision = self._model["precision"]
+        rounded = [each["layers"] for each in precision["choices"] if each["precision"] != EXACT]
+        layers = [name for names in rounded[: math.ceil(share * len(rounded))] for name in names]
+        self._model["precision"] = with_reverted(precision, layers)
+        self._model["reverted"] += layers
+        self._first_guess = None
+        if layers:
+            self._options.say(f"Past the bound: {counted(len(layers), 'layer')} back to float32")
+        return bool(layers)
 
     def fastest_that_agrees(self) -> tuple[Comparison, BuiltLog | None]:
         cpu, target = self._libraries.cpu, self._manifest["target"]
@@ -118,13 +149,17 @@ class _Run:
         if self._device is None:
             self._threads = cpu.threads
             self._retarget_log(json.loads(cpu.target))
-        self._libraries.source = self._loadable(self._libraries.source)
+        source = self._loadable(self._libraries.source)
+        self._libraries.source = replace(source, precision=self._model.get("precision"))
+        if self._model.get("precision") and source.format != "onnx":
+            raise InvalidError("the job lowered an ONNX file's precision, so give that", "model")
 
-        earlier = self._manifest["model"].get("comparison") or {}
+        earlier = self._model.get("comparison") or {}
         speed, keeps = earlier.get("speed_vs_first_guess"), earlier.get("keeps_first_guess", False)
         tuned = functools.cache(self._build)
         self._options.say("Building the model")
-        if not speed and self._manifest["model"].get("may_guess") and self._manifest["workloads"]:
+        may_race = self._model.get("may_guess") and not self._model.get("reverted")
+        if not speed and may_race and self._manifest["workloads"]:
             speed = self._speed_vs_first_guess(tuned)
             if speed and speed < LEAST_SPEED and (guess := self._first_guess):
                 result, built = self._compare(lambda: guess)
@@ -158,7 +193,7 @@ class _Run:
             return self._first_guess
         built = self._libraries.build(self._log)
         known = len(self._manifest["workloads"]) + len(self._manifest.get("guessed", ()))
-        if built.functions_known < known:
+        if built.functions_known < known and not self._model.get("reverted"):
             raise InvalidError(
                 f"it has {built.functions_known} of the job's {known} functions, so another model "
                 "was tuned, or a release with other passes tuned it",
@@ -188,6 +223,8 @@ class _Run:
             except BrokenError as error:
                 fault = str(error)
             self._judge(result, check, fault)
+            if check.source.bound and not fault:
+                self._judge_error(result, check, candidate)
             if result.outcome == Outcome.AGREES:
                 self._options.say("Timing both")
                 # The outputs agree, and that stands even if the timing fails.
@@ -240,6 +277,21 @@ class _Run:
                 "checks the library itself, on a machine that can run it"
             )
         result.unreached = [] if fault else sorted(check.unreached)
+
+    def _judge_error(self, result: Comparison, check: Check, candidate: "sides.Candidate") -> None:
+        if excess := check.excess_of(candidate):
+            result.outcome, result.reason = Outcome.FAILED, excess
+        finite = {name: error for name, error in check.errors.items() if math.isfinite(error)}
+        for output in result.outputs:
+            output.relative_error = finite.get(output.name)
+        choices = self._model["precision"]["choices"]
+        result.precision = PrecisionReport(
+            max_error=self._model["precision"]["max_error"],
+            error=max(finite.values()) if finite == check.errors else None,
+            examples=len(check.judges),
+            layers={name: each["precision"] for each in choices for name in each["layers"]},
+            reverted=self._model["reverted"],
+        )
 
     def _time(self, result: Comparison, check: Check, candidate: "sides.Candidate") -> None:
         start, others_before = time.monotonic(), self._others_cpu_seconds(candidate)

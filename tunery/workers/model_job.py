@@ -219,20 +219,21 @@ class ModelJob:
     def _compare_upload(self, job: Job) -> Comparison:
         uploads, records = self._store.uploads, self._store.records
         with contextlib.ExitStack() as stack:
-            paths = {}
+            paths: dict[Role, list[Path]] = {role: [] for role in Role}
             for role in Role:
-                if upload_id := uploads.of_job(job.id, role):
+                for upload_id in uploads.of_job(job.id, role):
                     file = stack.enter_context(tempfile.TemporaryFile())
                     uploads.copy(upload_id, role, file)
-                    paths[role] = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-            if Role.MODEL not in paths:
+                    paths[role].append(Path(f"/proc/{os.getpid()}/fd/{file.fileno()}"))
+            if not paths[Role.MODEL]:
                 return unchecked(WEIGHTS_ELSEWHERE)
+            [model] = paths[Role.MODEL]
             return comparing.compare(
                 self._context.processes,
-                SourceFile(paths[Role.MODEL], "onnx", job.workload["dims"], is_local=False),
+                SourceFile(model, "onnx", job.workload["dims"], is_local=False),
                 records.log(records.of_jobs([job.id])).files(),
                 self._context.settings.reference_timeout,
-                comparing.Options(paths.get(Role.INPUTS), memory=memory_for(paths[Role.MODEL])),
+                comparing.Options(paths[Role.INPUTS], memory=memory_for(model)),
             )
 
     def _on(self, function: Distinct, work: Callable[[Tuning], Step]) -> SliceResult:

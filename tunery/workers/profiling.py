@@ -36,6 +36,8 @@ MARGIN = 1.03
 LARGE_LIBRARY, LARGE_MARGIN = 1.3, 1.05
 # The last build and its check take about so many builds, and so many runs at each tuned size.
 LAST_BUILDS, CHECK_RUNS, CHECK_SECONDS = 1.2, 20, 4
+# The check of a model in lower precision also loads the original, and several perturbed copies.
+LOWERED_CHECK_BUILDS = 0.8
 
 
 class Start(NamedTuple):
@@ -91,6 +93,7 @@ class _Profiler:
         times, run_s = self._times_of(built, inputs)
         profile = self._libraries.ask(model_builds.profile_of, model, strict, times)
         later_s = LAST_BUILDS * build_s + CHECK_RUNS * run_s + CHECK_SECONDS
+        later_s += LOWERED_CHECK_BUILDS * build_s if self._model.precision else 0
         reserved = time.monotonic() - started_at + later_s
         model = model.model_copy(update={"profile": profile, "reserved_seconds": reserved})
         return Start(self._request.model_copy(update={"workload": model, "strict": strict}), built)
@@ -100,9 +103,9 @@ class _Profiler:
     ) -> tuple[list[str], BuiltLog]:
         """What the model is faster without, and that build."""
         without: list[str] = []
-        last_start = (
-            time.monotonic() + CHOICES_SHARE * self._seconds() - (2 * build_s + RACE_SECONDS)
-        )
+        spent = self._model.precision.seconds if self._model.precision else 0
+        seconds = CHOICES_SHARE * self._seconds() - spent
+        last_start = time.monotonic() + seconds - (2 * build_s + RACE_SECONDS)
         has_time = time.monotonic() < last_start
         for name in self._libraries.ask(model_builds.choices_of, self._model) if has_time else ():
             if time.monotonic() > last_start or (name == WINOGRAD and self._request.strict):

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,8 @@ from tunery.core.comparison import Comparison
 from tunery.core.errors import BusyError, ConflictError, InvalidError, TuneryError
 from tunery.core.problems import validated
 from tunery.core.settings import Settings
-from tunery.core.targets import TargetSpec, target_text
-from tunery.job_request import JobRequest
+from tunery.core.targets import HOST_CPU, TargetSpec, target_text
+from tunery.job_request import Budget, JobRequest
 from tunery.logs.log import Log
 from tunery.models.options import ModelOptions
 from tunery.models.source_files import SourceFile
@@ -22,20 +23,23 @@ from tunery.sandbox.remote import remote_module
 from tunery.workers import comparing, profiling
 from tunery.workers.libraries import Libraries, memory_for
 from tunery.workers.processes import BUILD_MEMORY_BYTES, Arguments, Result, WorkerProcesses
-from tunery.workloads.model import Model
+from tunery.workloads.model import Model, Precision
 from tunery.workloads.tir import TirFunction
 
 if TYPE_CHECKING:
     from tunery.models import extraction, script
-    from tunery.workers.calls import kernel_files, model_builds
+    from tunery.workers.calls import kernel_files, model_builds, precision_search
 else:
     extraction = remote_module("tunery.models.extraction")
     script = remote_module("tunery.models.script")
     kernel_files = remote_module("tunery.workers.calls.kernel_files")
     model_builds = remote_module("tunery.workers.calls.model_builds")
+    precision_search = remote_module("tunery.workers.calls.precision_search")
 
 MOST_WAITING = 8
 TIMEOUT = 600
+# The search over precision aims at this share of the budget, or of so many seconds without one.
+PRECISION_SHARE, USUAL_PRECISION_BUDGET, MOST_PRECISION_SECONDS = 0.25, 60, 120
 
 
 class TvmTasks:
@@ -63,12 +67,58 @@ class TvmTasks:
             self._places.release()
 
     def read_onnx(
-        self, path: Path, name: str, target: TargetSpec, options: ModelOptions, is_local: bool
+        self,
+        path: Path,
+        name: str,
+        target: TargetSpec,
+        options: ModelOptions,
+        is_local: bool,
+        budget: Budget | None = None,
+        say: Callable[[str], None] = lambda stage: None,
     ) -> Model:
+        """With a `max_error`, the layers' precisions are chosen first, with part of the budget."""
         # A user's own model may have weights of any size in other files.
         memory = None if is_local else memory_for(path)
+        if options.inputs:
+            sized = extraction.with_example_sizes
+            options = self._read(name, memory, sized, path, name, options, is_local)
         file = SourceFile(path, "onnx", options.dims, is_local=is_local)
-        return self._read(name, memory, model_builds.read_onnx, file, name, target, options)
+        if options.max_error is None:
+            return self._read(name, memory, model_builds.read_onnx, file, name, target, options)
+        say("Choosing each layer's precision")
+        limit = (budget or Budget()).time_limit(for_a_model=True) or USUAL_PRECISION_BUDGET
+        seconds = min(PRECISION_SHARE * limit, MOST_PRECISION_SECONDS)
+        precision = self._precision_of(file, name, target, options, seconds, memory)
+        say("Reading the model in those precisions")
+        file = replace(file, precision=precision.model_dump(mode="json"))
+        model = self._read(name, memory, model_builds.read_onnx, file, name, target, options)
+        reserved = model.reserved_seconds + precision.seconds
+        return model.model_copy(update={"precision": precision, "reserved_seconds": reserved})
+
+    def _precision_of(
+        self,
+        file: SourceFile,
+        name: str,
+        target: TargetSpec,
+        options: ModelOptions,
+        seconds: float,
+        memory: int | None,
+    ) -> Precision:
+        with self.processes() as processes:
+            cpu = processes.measurer.device
+            spelled = cpu.target
+            if target != HOST_CPU:
+                resolved = processes.resolve(target)
+                if not (resolved.backend.is_host and resolved.device) or resolved.attached:
+                    cause = "precision is searched only for a CPU whose code this machine can run"
+                    raise InvalidError(cause, "target")
+                spelled = resolved.target
+            arguments = file, name, options, spelled, cpu.threads, seconds
+            try:
+                choose = precision_search.choose
+                return processes.call_once(choose, *arguments, timeout=TIMEOUT, memory=memory)
+            except ChildError as error:
+                raise InvalidError(f"its precisions cannot be chosen: {error}", name) from None
 
     def read_script(self, path: Path, target: TargetSpec, options: ModelOptions) -> list[Any]:
         return self._read(path.name, None, script.read, path, target, options)

@@ -2,11 +2,13 @@
 
 import json
 from collections import Counter
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from tunery.compiler import dimensions
+from tunery.core.comparison import EXACT, Text
 from tunery.core.errors import InvalidError, brief
 from tunery.workloads.fields import Extent, Fields, Number
 from tunery.workloads.tir import STRING_OR_OBJECT
@@ -17,6 +19,7 @@ MAX_FUNCTIONS = 1000
 MAX_MODEL_BYTES = 2 << 30  # the most that one protobuf message can hold
 
 Name = Annotated[str, Field(min_length=1, max_length=10_000, pattern=r"^[^\x00-\x1f\x7f]*$")]
+MaxError = Annotated[float, Field(gt=0, lt=1, allow_inf_nan=False), Number]
 
 
 def _dimension(value: Any) -> Any:
@@ -49,6 +52,35 @@ class Profiled(Fields):
     latency_s: float = Field(gt=0, le=1e9)
     rule: Name
     knobs: dict[Name, int | bool] = Field({}, max_length=100)
+
+
+class Choice(Fields):
+    """The precision of the layers that read one tensor, and what calibration found about that."""
+
+    layers: list[Text] = Field(min_length=1, description="The names of their outputs.")
+    precision: Name
+    range: tuple[FiniteFloat, FiniteFloat] | None = None
+    means: str | None = None
+    smoothing: str | None = None
+
+
+class Precision(Fields):
+    """What the search over precision chose. The model's functions are those that follow from it."""
+
+    max_error: MaxError
+    choices: list[Choice] = Field(description="The first would be the first to go back to float32.")
+    calibrated_on: list[Name] = Field(description="The digests of those examples.")
+    identity: Name = Field(description="A digest of the model's file and of all the examples.")
+    seconds: float = Field(ge=0, allow_inf_nan=False, description="What the search took.")
+
+
+def with_reverted(precision: Mapping[str, Any], layers: Container[str]) -> dict[str, Any]:
+    """A `Precision`'s fields, with these layers back in float32."""
+    choices = [
+        {"layers": each["layers"], "precision": EXACT} if each["layers"][0] in layers else each
+        for each in precision["choices"]
+    ]
+    return {**precision, "choices": choices}
 
 
 class Model(Fields):
@@ -97,6 +129,7 @@ class Model(Fields):
         description="For each function that has weights, the size of all the model's.",
     )
     profile: dict[Name, Profiled] = Field({}, max_length=MAX_FUNCTIONS)
+    precision: Precision | None = Field(None, description="Null without a max_error.")
     retune: bool = Field(
         False, description="Also tune functions for which an earlier job found a kernel."
     )
@@ -113,4 +146,5 @@ class Model(Fields):
         return self
 
     def title(self) -> str:
-        return " ".join([self.name, *(f"{name}={size}" for name, size in self.dims.items())])
+        bound = [f"max-error={self.precision.max_error:g}"] if self.precision else []
+        return " ".join([self.name, *(f"{n}={size}" for n, size in self.dims.items()), *bound])

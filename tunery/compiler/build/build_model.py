@@ -35,7 +35,9 @@ from tvm.tirx import PrimFunc
 
 from .. import dimensions
 from ..check.branches import Branches, thresholds_in
+from ..check.inputs import Files
 from ..check.library import Library, Paths
+from ..check.source import origin_of
 from ..dimensions import Dims, Sizes
 from ..passes import recipe
 from ..passes.ranges import ranges_of, variables_of, with_dims
@@ -90,6 +92,17 @@ def load_onnx(source: Any, dims: Dims | None = None) -> IRModule:
     return imported(Path(source).absolute() if is_path else source, dict(dims or {}))
 
 
+def _with_tuned_precision(module: IRModule, log: Folder) -> IRModule:
+    """Only an ONNX file can be rewritten. A module that has been changed keeps its precision."""
+    if not (precision := _model_in(manifest_of(log)).get("precision")):
+        return module
+    from ..check.lowered_source import LoweredSource
+    from ..check.onnx_source import OnnxSource
+
+    source = origin.source() if (origin := origin_of(module)) else None
+    return LoweredSource(source, precision).as_relax() if isinstance(source, OnnxSource) else module
+
+
 def prepare(
     module: IRModule, target: Target, prepack: bool = True, without: Collection[str] = ()
 ) -> IRModule:
@@ -106,14 +119,14 @@ def build(
     prepack: bool | None = None,
     *,
     check: bool = True,
-    inputs: Folder | None = None,
+    inputs: Files = None,
 ) -> Built:
     """Compile a Relax module, as its front end gave it. Raises CheckError if it fails the check.
 
-    `inputs` is an .npz file for that check. A function that has no record gets its writer's first
-    guess, with a warning.
+    `inputs` is an .npz file for that check, or a list of them. A function that has no record gets
+    its writer's first guess, with a warning.
     """
-    plan = Plan(module, log, prepack)
+    plan = Plan(_with_tuned_precision(module, log), log, prepack)
     plan.warn_of_gaps()
     must_check = check and plan.needs_check(inputs)
     built = plan.compiled()
@@ -123,10 +136,10 @@ def build(
 
 
 def write_library(
-    module: IRModule, log: Folder, path: Folder, *, check: bool = True, inputs: Folder | None = None
+    module: IRModule, log: Folder, path: Folder, *, check: bool = True, inputs: Files = None
 ) -> Applied:
     """Compile as `build` does, into a file that holds its weights once when it is loaded."""
-    plan = Plan(module, log)
+    plan = Plan(_with_tuned_precision(module, log), log)
     plan.warn_of_gaps()
     plan.write(Path(path), check, inputs)
     return plan.applied
@@ -148,7 +161,7 @@ class Plan:
     def fingerprint(self) -> str:
         return checking.fingerprint(self.imported, self.lowered, self._manifest)
 
-    def needs_check(self, inputs: Folder | None = None) -> bool:
+    def needs_check(self, inputs: Files = None) -> bool:
         """Raises CheckError if it is known to be wrong, or could not be checked here."""
         workloads = self.applied.workloads
         if checking.has_agreed(self.fingerprint(), workloads, self._manifest) and not inputs:
@@ -172,7 +185,7 @@ class Plan:
     def paths(self) -> Paths:
         return Paths(Branches(self.lowered), thresholds_in(self.imported), self.applied.switches)
 
-    def check(self, built: Any, inputs: Folder | None) -> str:
+    def check(self, built: Any, inputs: Files) -> str:
         """Gives the name of what ran the source."""
         paths = self.paths()
         found = checking.require_agreement(self.imported, lambda: Library(built, paths), inputs)
@@ -181,7 +194,7 @@ class Plan:
             warnings.warn(f"no input that the check tried reached {branches}", stacklevel=3)
         return found.source.runner
 
-    def write(self, path: Path, check: bool, inputs: Folder | None = None) -> str | None:
+    def write(self, path: Path, check: bool, inputs: Files = None) -> str | None:
         """The file appears whole or not at all. Gives what `check` does, if that was needed."""
         if path.is_dir() or not path.parent.is_dir():
             cause = "is a folder" if path.is_dir() else "is in a folder that does not exist"
@@ -215,7 +228,8 @@ def lowered(applied: Applied, target: Target) -> IRModule:
 
 def coverage(module: IRModule, log: Folder, prepack: bool | None = None) -> Coverage:
     """What `build` would find or, without `prepack`, what `compile_relax` would."""
-    return apply_records(_with_tuned_sizes(module, manifest_of(log)), log, prepack).coverage
+    module = _with_tuned_sizes(_with_tuned_precision(module, log), manifest_of(log))
+    return apply_records(module, log, prepack).coverage
 
 
 def _with_tuned_sizes(module: IRModule, manifest: Mapping[str, Any]) -> IRModule:
@@ -276,6 +290,8 @@ def _tune_command(log: Path, model: str, dims: Dims, manifest: Mapping[str, Any]
         words += ["--target", target]
     if not _model_in(manifest).get("prepack", True):
         words.append("--no-prepack")
+    if precision := _model_in(manifest).get("precision"):
+        words += ["--max-error", str(precision["max_error"]), "--inputs", "EACH_EXAMPLE.npz"]
     folder = log.resolve() if log.name in ("", "..") else log
     suffix = "x".join(re.sub(r"\W+", "-", str(size)) for size in dims.values()) or "new"
     return shlex.join([*words, "--out", f"{folder}-{suffix}"])
@@ -305,7 +321,9 @@ def main(log: Path) -> None:
         metavar="NAME=SIZE",
         help="default: as it was tuned",
     )
-    parser.add_argument("--inputs", metavar="FILE.npz", help="compare with the source on these")
+    parser.add_argument(
+        "--inputs", action="append", metavar="FILE.npz", help="compare with the source on these"
+    )
     parser.add_argument(
         "--no-check",
         "--force",
@@ -317,7 +335,7 @@ def main(log: Path) -> None:
     try:
         manifest = manifest_of(log)
         dims = _model_in(manifest).get("dims", {}) | dict(arguments.dim)
-        plan = Plan(load_onnx(arguments.model, dims), log)
+        plan = Plan(_with_tuned_precision(load_onnx(arguments.model, dims), log), log)
         runner = plan.write(Path(arguments.library), not arguments.no_check, arguments.inputs)
     except RuntimeError as error:  # of the check, or of a compiler
         sys.exit(f"error: {error}")

@@ -5,10 +5,8 @@ A log remembers the builds that have been compared with their sources. Any other
 
 import hashlib
 import json
-import os
 import platform
 from collections.abc import Callable, Mapping, Set
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -17,7 +15,7 @@ from tvm import IRModule
 from tvm.target import Target
 
 from ..check.comparison import Check
-from ..check.inputs import InputsError
+from ..check.inputs import Files, InputsError, paths_in
 from ..check.library import Library
 from ..check.relax_source import RelaxSource
 from ..check.source import Reference, UncheckableError, origin_of
@@ -74,21 +72,21 @@ def require_runnable(target: Target) -> None:
         raise CheckError(f"the model cannot be checked here, so build it where there is {lacks}")
 
 
-def require_agreement(
-    imported: IRModule, load: Callable[[], Library], inputs: str | os.PathLike[str] | None
-) -> Check:
+def require_agreement(imported: IRModule, load: Callable[[], Library], inputs: Files) -> Check:
+    paths = paths_in(inputs)
     try:
         library = load()
         origin = origin_of(imported)
         source = origin.source() if origin else RelaxSource(imported, tvm.target.Target("llvm"))
         reference = Reference(source, library.model.engines.threads())
-        check = Check(reference, Path(inputs) if inputs else None)
+        check = Check(reference, paths)
         fault = check.fault_of(library)
+        fault = check.at_last_sizes(fault) if fault else check.excess_of(library)
     except InputsError as error:
-        raise ValueError(f"{inputs}: {error}") from None
+        raise ValueError(f"{paths[0] if len(paths) == 1 else 'inputs'}: {error}") from None
     except Exception as error:
         cause = str(error) if isinstance(error, UncheckableError) else repr(error)
         raise CheckError(f"the model could not be checked: {cause:.2000}") from error
     if fault:
-        raise CheckError(check.at_last_sizes(fault))
+        raise CheckError(fault)
     return check

@@ -11,7 +11,7 @@ import tvm
 from tvm_ffi.serialization import from_json_graph_str
 
 Folder = str | os.PathLike[str]
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = 1, 2  # the second has a model in lower precision
 MANIFEST_FILE = "manifest.json"
 WORKLOAD_FILE, RECORD_FILE = "database_workload.json", "database_tuning_record.json"
 _KEYS = "target", "threads", "imports", "environment", "pass_config", "build_script", "workloads"
@@ -26,10 +26,10 @@ def manifest_of(log: Folder) -> dict[str, Any]:
     manifest = _parsed(path, _content(path))
     if not isinstance(manifest, dict) or "format_version" not in manifest:
         raise _damaged(path, "is not a log's manifest")
-    if (version := manifest["format_version"]) != FORMAT_VERSION:
+    if (version := manifest["format_version"]) not in FORMAT_VERSIONS:
         raise LogError(
             f"the log in {log} has format_version {version!r:.80}, and these scripts read only "
-            f"{FORMAT_VERSION}. Use the scripts that came with it"
+            f"up to {FORMAT_VERSIONS[-1]}. Use the scripts that came with it"
         )
     # A release's later uploads, such as 0.27.0.post1, read the same JSON.
     if _release(made_by := manifest.get("tvm_version")) != _release(tvm.__version__):

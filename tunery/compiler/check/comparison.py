@@ -14,7 +14,9 @@ import numpy as np
 
 from ..dimensions import Sizes, label_of, usual_sizes
 from .agreement import FLOAT_DTYPES, Array, Difference, difference
+from .bound import example_digest
 from .inputs import (
+    InputsError,
     enlarged,
     with_a_row_hidden,
     with_flags_turned,
@@ -29,7 +31,8 @@ if TYPE_CHECKING:
 
 # The most runs that are spent on looking for inputs which reach a branch.
 MOST_PROBES = 200
-PERTURBED_RUNS = 5
+# An output of few values gets more runs, since in five they may all move little by chance.
+PERTURBED_RUNS, MOST_PERTURBED_RUNS, FEW_VALUES = 5, 10, 16
 PROBED_VALUES = (0, 1, -1, 1000, -1000)
 
 # The inputs at some places, and the value that fills them.
@@ -39,13 +42,25 @@ Fill = tuple[tuple[int, ...], float]
 class Check:
     """Its attributes hold what it has found so far, also after an error."""
 
-    def __init__(self, reference: Reference, own_inputs: Path | None) -> None:
+    def __init__(self, reference: Reference, own_inputs: Sequence[Path]) -> None:
         """Raises UncheckableError if the source runs on none of the inputs."""
-        self._reference, self._has_own_inputs = reference, own_inputs is not None
+        self._reference, self._examples = reference, reference.examples(own_inputs)
         self.source = reference.describe()
+        bound = self.source.bound
+        # The examples that judge the error of a model in lower precision, each of them once.
+        by_digest = {example_digest(arrays): arrays for _, arrays in self._examples if bound}
+        self.judges = [
+            x for key, x in by_digest.items() if bound and key not in bound.calibrated_on
+        ]
+        if bound and not self.judges:
+            raise InputsError(
+                f"the model's precision was lowered, within an error of {bound.max_error:g}. To "
+                "judge that, give at least one example that did not calibrate it"
+            )
+        self.errors: dict[str, float] = {}  # each output's worst over those examples
         self._kept: dict[int, Array] = {}
         if own_inputs:
-            self.first_sizes, self.first_inputs = reference.own_inputs(own_inputs)
+            self.first_sizes, self.first_inputs = self._examples[0]
             # They may be weights, for which random values would say little.
             self._kept = {at: self.first_inputs[at] for at in self.source.fixed_floats}
         else:
@@ -77,10 +92,27 @@ class Check:
             # With several ranges at their tops a run is very long, and each top has had the rest.
             tops = [sizes[name] == each.high for name, each in self.source.ranges.items()]
             is_corner = not is_first and sizes is not every[-1] and tops[1:] and all(tops)
-            for fault in itertools.islice(faults, 1 if is_corner else None):
-                if fault:
-                    return f"the built model disagrees with {self.source.runner}: {fault}"
+            if fault := next(
+                filter(None, itertools.islice(faults, 1 if is_corner else None)), None
+            ):
+                return f"the built model disagrees with {self.source.runner}: {fault}"
+        for number, (sizes, inputs) in enumerate(self._examples[1:], 2):
+            if fault := self._fault(inputs, self._reference.run(inputs)):
+                self.sizes.append((sizes, None))
+                source = f"{self.source.runner} on file {number} of the inputs"
+                return f"the built model disagrees with {source}: {fault}"
         return None
+
+    def excess_of(self, library: "Library") -> str | None:
+        """How a library that agrees with its rewritten source breaks the bound, if it does."""
+        if not (bound := self.source.bound):
+            return None
+        errors = [self._reference.errors_of(each, library.run(each)) for each in self.judges]
+        self.errors = dict(zip(self.outputs, map(max, zip(*errors, strict=True)), strict=True))
+        name, worst = max(self.errors.items(), key=lambda item: item[1])
+        if worst <= bound.max_error:
+            return None
+        return f"{name!r:.80} has an error of {worst:.3g}, past the bound of {bound.max_error:g}"
 
     def _inputs_at(self, sizes: Sizes) -> list[Array] | str:
         """Or else why the source takes none."""
@@ -106,7 +138,7 @@ class Check:
         yield self._fault(inputs, expected)
         if is_first and self.unreached:
             yield from self._faults_in_branches(inputs)
-        if is_first and self._has_own_inputs:
+        if is_first and self._examples:
             return
         ordinary = with_flags_turned(inputs)
         ordinary += enlarged(inputs, but=self._kept)
@@ -178,7 +210,8 @@ class Check:
         run = functools.cache(lambda seed: self._reference.run_perturbed(inputs, seed))
 
         def perturbed(place: int) -> Iterator[Array]:
-            return (outputs[place] for outputs in map(run, range(PERTURBED_RUNS)) if outputs)
+            count = PERTURBED_RUNS if actual[place].size > FEW_VALUES else MOST_PERTURBED_RUNS
+            return (outputs[place] for outputs in map(run, range(count)) if outputs)
 
         return {
             name: difference(

@@ -1,5 +1,7 @@
 """Inputs for a whole model: the user's own, random ones that it can take, and variations."""
 
+import contextlib
+import os
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +18,11 @@ LARGE_SCALE = 30
 # Integers of these widths, or their squares or cubes, have more digits than a float holds.
 INTEGER_BITS = (10, 15, 20, 31, 62)
 SMALL_INTEGER = 100
+# The user's examples are all held in memory.
+MOST_EXAMPLES, MOST_EXAMPLE_BYTES = 100, 2 << 30
+
+Example = tuple[Sizes, list[Array]]  # the arrays are in the model's order
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
 class Input(NamedTuple):
@@ -28,9 +35,42 @@ class InputsError(ValueError):
     """The user's file of inputs does not suit the model."""
 
 
+def paths_in(files: Files) -> tuple[Path, ...]:
+    """Users may give one file of inputs, or a list of them."""
+    listed = [files] if isinstance(files, str | os.PathLike) else files
+    return tuple(Path(each).absolute() for each in listed or () if each)
+
+
+def read_examples(
+    paths: Sequence[Path],
+    signature_at: Callable[[Sizes], Sequence[Input]],
+    ranges: Mapping[str, Range],
+) -> list[Example]:
+    """One from each .npz file."""
+    if len(paths) > MOST_EXAMPLES:
+        raise InputsError(f"{len(paths):,} files are past the limit of {MOST_EXAMPLES}")
+    if sum(map(_unpacked_bytes, paths)) > MOST_EXAMPLE_BYTES:
+        raise InputsError(f"the arrays are past the limit of {MOST_EXAMPLE_BYTES >> 30} GiB in all")
+    examples = []
+    for number, path in enumerate(paths, 1):
+        try:
+            examples.append(read_own_inputs(path, signature_at, ranges))
+        except InputsError as error:
+            which = f"file {number} of {len(paths)}: " * (len(paths) > 1)
+            raise InputsError(f"{which}{error}") from None
+    return examples
+
+
+def _unpacked_bytes(path: Path) -> int:
+    """Or 0 for a file that cannot be read, of which its reader says more."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+    return 0
+
+
 def read_own_inputs(
     path: Path, signature_at: Callable[[Sizes], Sequence[Input]], ranges: Mapping[str, Range]
-) -> tuple[Sizes, list[Array]]:
+) -> Example:
     """The sizes that an .npz file's arrays have, and the arrays in the model's order.
 
     They are matched by name, or by place.
@@ -43,7 +83,7 @@ def read_own_inputs(
     except Exception as error:
         raise InputsError(f"cannot be read: {error!s:.500}") from None
     # No extent or sum of extents is one of these, so each shows the axes of its dimension.
-    marks = {name: MAX_SIZE + 1 + place for place, name in enumerate(ranges)}
+    marks = {name: (MAX_SIZE + 1) * (2 * place + 3) for place, name in enumerate(ranges)}
     marked = signature_at(marks)
     names = [spec.name for spec in marked]
     if list(arrays) == [f"arr_{place}" for place in range(len(names))]:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from ..dimensions import Dims, Range, Sizes, ranges_in, usual_sizes
 from ..onnx.files import read_model
 from ..onnx.loading import input_shapes, module_of
+from ..precision.layers import inputs_of
 from .agreement import Array
 from .inputs import Input
 from .source import SMALLEST_WEIGHT, Runner, Source, Timed, UncheckableError, perturbed, with_origin
@@ -56,13 +57,17 @@ def imported(model: onnx.ModelProto | Path, dims: Dims, path: Path | None = None
     """A Relax module that remembers its source. `path` is the file that a ModelProto is from."""
     if isinstance(model, Path):
         model, path = read_model(model), model
+    source = OnnxSource(model, dims, path)
+    return with_origin(module_of(model, dims), lambda: source, digest_of(model))
+
+
+def digest_of(model: onnx.ModelProto) -> str:
     graph, digest = model.graph, hashlib.sha256()
     weights = *graph.initializer, *graph.sparse_initializer
     # Part by part, since protobuf cannot write a model of over 2 GiB.
     for part in (*model.opset_import, *model.functions, *graph.input, *graph.node, *weights):
         digest.update(part.SerializeToString())
-    source = OnnxSource(model, dims, path)
-    return with_origin(module_of(model, dims), lambda: source, digest.hexdigest())
+    return digest.hexdigest()
 
 
 class OnnxSource(Source):
@@ -119,7 +124,7 @@ class OnnxSource(Source):
         names: set[str] = set()
         for node in reversed(list(_nodes_in(self._graph))):
             if node.op_type not in _SHAPE_OPERATORS and not names.isdisjoint(node.output):
-                names.update(_inputs_of(node))
+                names.update(inputs_of(node))
             names.update(filter(None, node.input[_SIZING.get(node.op_type, len(node.input)) :]))
         return names & {spec.name for spec in self._inputs}
 
@@ -137,10 +142,10 @@ class OnnxSource(Source):
         nodes = (self._graph.node[place] for place in self._computing())
         return [f"{node.op_type} {node.name or node.output[0]!r}" for node in nodes]
 
-    def up_to(self, count: int) -> Self:
+    def up_to(self, count: int) -> "OnnxSource":
         nodes, places = self._graph.node, self._computing()[:count]
         end = places[-1] + 1
-        wanted = {name for node in nodes[end:] for name in _inputs_of(node)}
+        wanted = {name for node in nodes[end:] for name in inputs_of(node)}
         wanted |= {value.name for value in self._graph.output}
         outputs = [
             name for place in places for name in nodes[place].output if name and name in wanted
@@ -150,7 +155,7 @@ class OnnxSource(Source):
         part.graph.output.extend(
             onnx.ValueInfoProto(name=name) for name in outputs or nodes[end - 1].output[:1]
         )
-        return type(self)(part, self._dims)
+        return OnnxSource(part, self._dims)
 
     def as_relax(self) -> Any:
         return imported(self._path or self._held, self._dims)
@@ -231,7 +236,7 @@ class OnnxSource(Source):
         """The places of the nodes that use the inputs' values, and not only their shapes."""
         varying, places = {spec.name for spec in self._inputs}, []
         for place, node in enumerate(self._graph.node):
-            if node.op_type not in _SHAPE_OPERATORS and not varying.isdisjoint(_inputs_of(node)):
+            if node.op_type not in _SHAPE_OPERATORS and not varying.isdisjoint(inputs_of(node)):
                 varying.update(filter(None, node.output))
                 places.append(place)
         return places
@@ -241,6 +246,16 @@ def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         yield from (inner for attribute in node.attribute for inner in _nodes_in(attribute.g))
+
+
+def session_of(model: onnx.ModelProto, threads: int) -> Any:
+    """One that runs the operators as they are written, and whose integer sums are exact."""
+    options = (onnxruntime := _onnxruntime()).SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    serialized = model.SerializeToString()
+    return onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
 
 
 def _onnxruntime() -> Any:
@@ -267,10 +282,3 @@ def _without_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
 def _accuracy_levels(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
     attributes = (each for node in _nodes_in(graph) for each in node.attribute)
     return [each for each in attributes if each.name == "accuracy_level" and each.i > 1]
-
-
-def _inputs_of(node: onnx.NodeProto) -> Iterator[str]:
-    """With those that its subgraphs take from outside."""
-    yield from node.input
-    for inner in (each for attribute in node.attribute for each in attribute.g.node):
-        yield from _inputs_of(inner)

@@ -4,14 +4,15 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from ..dimensions import Range, Sizes, usual_sizes
 from .agreement import FLOAT_DTYPES, Array, difference
-from .inputs import Input, random_inputs, read_own_inputs
+from .bound import Bound, relative_error
+from .inputs import Example, Input, random_inputs, read_examples
 
 # A perturbed value moves by up to this many times its dtype's spacing: in a narrow dtype, what
 # storing it does, and in a wide one, what a long sum does.
@@ -29,6 +30,8 @@ class UncheckableError(ValueError):
 
 
 class Source(ABC):
+    bound: Bound | None = None  # if it has been rewritten to lower precisions
+
     @property
     @abstractmethod
     def runner_name(self) -> str: ...
@@ -64,7 +67,7 @@ class Source(ABC):
         """Those whose results depend on the inputs, in the order in which they run."""
 
     @abstractmethod
-    def up_to(self, count: int) -> Self:
+    def up_to(self, count: int) -> "Source":
         """The first so many operators. Its outputs are their results that the rest would use."""
 
     @abstractmethod
@@ -78,6 +81,10 @@ class Source(ABC):
     def second_reference(self) -> Runner | None:
         """Runs the model by other code than `reference` does, if there is any."""
         return None
+
+    def original(self, threads: int) -> Runner:
+        """Runs the model as the user gave it, which is what a bound is about."""
+        return self.reference(threads)
 
     def timed(self, threads: int) -> Timed | None:
         """The source as its user would run it, unless `reference` does just that."""
@@ -117,6 +124,7 @@ class Description(NamedTuple):
     free: list[int]  # those that neither index a table nor decide a size
     masks: list[int]  # those that may be masks
     integers: list[int]  # those that may hold any integer
+    bound: Bound | None
 
 
 class Reference:
@@ -152,10 +160,15 @@ class Reference:
             [] if source.needs_full_masks() else sorted(named | whole),
             # Without a second reference, an overflow could not be told from a fault.
             integers if source.second_reference() else [],
+            source.bound,
         )
 
-    def own_inputs(self, path: Path) -> tuple[Sizes, list[Array]]:
-        return read_own_inputs(path, self._whole.signature, self._whole.ranges())
+    def examples(self, paths: Sequence[Path]) -> list[Example]:
+        return read_examples(paths, self._whole.signature, self._whole.ranges())
+
+    def errors_of(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
+        """Each output's, against the model as the user gave it."""
+        return list(map(relative_error, outputs, self._whole.original(self._threads)(inputs)))
 
     def random_inputs(self, sizes: Sizes) -> list[Array] | str:
         """Ones on which its results are finite, if any are. Or else why it takes none."""

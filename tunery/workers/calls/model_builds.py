@@ -29,6 +29,7 @@ from tunery.core.errors import summary_of
 from tunery.core.targets import TargetSpec
 from tunery.logs.log import LIBRARY_FILE
 from tunery.models import extraction
+from tunery.models.onnx_files import as_relax, naming_the_cause, onnx_source
 from tunery.models.options import ModelOptions
 from tunery.models.source_files import SourceFile
 from tunery.workers.calls.sides import PATHS_FILE, open_source
@@ -40,14 +41,22 @@ _last_read: dict[str, Any] = {}
 
 def read_onnx(file: SourceFile, name: str, target: TargetSpec, options: ModelOptions) -> Model:
     start = time.monotonic()
-    _last_read[_key_of(file)] = module = extraction.read_onnx(file, name, options)
+    if file.precision:
+        with naming_the_cause(name, file.is_local):
+            module = onnx_source(file).as_relax()
+    else:
+        module = as_relax(file.path, name, file.dims, file.is_local)
+    _last_read[_key_of(file)] = module
     _release_memory()
     return extraction.model_of(module, name, target, options, start)
 
 
 def _key_of(file: SourceFile) -> str:
     status = file.path.stat()
-    return repr([file.path.absolute(), dict(file.dims), status.st_size, status.st_mtime_ns])
+    version = status.st_size, status.st_mtime_ns
+    return json.dumps(
+        [str(file.path.absolute()), file.dims, version, file.precision], sort_keys=True
+    )
 
 
 def _module(file: SourceFile, cpu_target: str) -> Any:
@@ -119,7 +128,8 @@ def extracted_without(
 ) -> Model:
     options = ModelOptions(model.dims, retune=model.retune, without=tuple(without))
     module = _module(file, cpu_target)
-    return extraction.model_of(module, model.name, target, options, time.monotonic())
+    other = extraction.model_of(module, model.name, target, options, time.monotonic())
+    return other.model_copy(update={"precision": model.precision})
 
 
 def profile_of(

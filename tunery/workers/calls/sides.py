@@ -17,20 +17,18 @@ import tvm
 
 from tunery.compiler.build.packed_weights import PACKED
 from tunery.compiler.build.single_function import as_model
-from tunery.compiler.check.inputs import InputsError, with_flags_turned
+from tunery.compiler.check.inputs import Example, InputsError, with_flags_turned
 from tunery.compiler.check.library import Library
-from tunery.compiler.check.onnx_source import OnnxSource
 from tunery.compiler.check.relax_source import RelaxSource
 from tunery.compiler.check.source import Reference as SourceReference
 from tunery.compiler.check.source import Runner, Source, Timed
-from tunery.compiler.dimensions import Sizes
 from tunery.compiler.passes.ranges import with_dims
 from tunery.compiler.runtime.run_model import load_library
 from tunery.core.comparison import UnlinkableError
 from tunery.core.errors import InvalidError, summary_of
 from tunery.logs.log import LIBRARY_FILE
 from tunery.measure.timing import pin_threads, typical
-from tunery.models.onnx_files import read_onnx
+from tunery.models.onnx_files import onnx_source
 from tunery.models.source_files import SourceFile
 from tunery.models.torch_source import TorchSource
 from tunery.tvm_compat.runtime import use_threads
@@ -47,8 +45,7 @@ _SUFFIXES = re.compile(f"({PACKED})?(_checked_*)?$")
 
 def open_source(file: SourceFile, cpu_target: str) -> Source:
     if file.format == "onnx":
-        model = read_onnx(file.path, file.path.name, file.is_local)
-        return OnnxSource(model, file.dims, file.path.absolute() if file.is_local else None)
+        return onnx_source(file)
     if file.format == "program":
         if sys.modules.get("torch", sys) is None:  # hidden from TVM
             del sys.modules["torch"]
@@ -96,9 +93,9 @@ class Reference(SourceReference):
         pin_threads()
         return timed or (lambda inputs: lambda: self._run(inputs))
 
-    def own_inputs(self, path: Path) -> tuple[Sizes, list[Array]]:
+    def examples(self, paths: Sequence[Path]) -> list[Example]:
         try:
-            return super().own_inputs(path)
+            return super().examples(paths)
         except InputsError as error:
             raise InvalidError(str(error), "inputs") from None
 

@@ -32,11 +32,12 @@ export const modelRequest = (file, options) => ({
   name: file?.name ?? "model.onnx",
 });
 
-/** The id under which the server keeps a model's inputs, if a file of them was chosen. */
-export async function uploadInputs(file) {
-  if (!file) return undefined;
+/** The ids under which the server keeps a model's files of inputs. It takes few at a time. */
+export async function uploadInputs([file, ...others] = []) {
+  if (!file) return [];
   checkSize(file, access.get().max_model_bytes, "inputs");
-  return (await post("v1/inputs", await readable(file, "inputs"), BYTES_TYPE)).id;
+  const { id } = await post("v1/inputs", await readable(file, "inputs"), BYTES_TYPE);
+  return [id, ...(await uploadInputs(others))];
 }
 
 export async function readable(file, field = "file") {
@@ -76,21 +77,23 @@ export const tryOut = (request) => send({ ...request, path: "dashboard/check" })
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-/** With a file of `inputs`, a first command uploads that and keeps its id. */
+/** With files of `inputs`, a loop first uploads those and keeps their ids. */
 export function curlOf(request, inputs) {
-  if (!inputs) return command(request);
-  const upload = command({ path: "v1/inputs", type: BYTES_TYPE, name: inputs.name });
-  return `id=$(${upload} | cut -d '"' -f 4)\n${command(request, '"&inputs=$id"')}`;
+  if (!inputs?.length) return command(request);
+  const files = inputs.map(({ name }) => quoted(name)).join(" ");
+  const upload = command({ path: "v1/inputs", type: BYTES_TYPE }, "", '"$file"');
+  const keep = `ids="$ids&inputs=$(${upload} | cut -d '"' -f 4)"`;
+  return `ids=\nfor file in ${files}; do\n  ${keep}\ndone\n${command(request, '"$ids"')}`;
 }
 
-function command({ path, type, before, name, after }, suffix = "") {
+function command({ path, type, before, name, after }, suffix = "", file = name && quoted(name)) {
   const lines = [
     `curl ${quoted(new URL(path, location).href)}${suffix}`,
     `-H ${quoted(`Content-Type: ${type}`)}`,
   ];
   if (access.get().has_token) lines.push('-H "Authorization: Bearer $TUNERY_TOKEN"');
-  if (!name) return [...lines, `-d ${quoted(before)}`].join(" \\\n  ");
+  if (!file) return [...lines, `-d ${quoted(before)}`].join(" \\\n  ");
   const curl = [...lines, "--data-binary @-"].join(" \\\n  ");
-  if (!before) return `${curl} < ${quoted(name)}`;
-  return `{ printf %s ${quoted(before)}; cat < ${quoted(name)}; echo ${quoted(after)}; } |\n${curl}`;
+  if (!before) return `${curl} < ${file}`;
+  return `{ printf %s ${quoted(before)}; cat < ${file}; echo ${quoted(after)}; } |\n${curl}`;
 }

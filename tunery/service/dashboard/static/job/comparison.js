@@ -4,6 +4,7 @@ import { series } from "../lib/theme.js";
 import { html } from "../lib/ui.js";
 import { Card, Nothing, Stats, Table } from "../parts/basics.js";
 import { Plot, axis, line } from "../parts/chart.js";
+import { Precision } from "./precision.js";
 import { isLive } from "./progress.js";
 
 const TITLE = "Compared with its source";
@@ -139,7 +140,9 @@ export function Comparison({ job }) {
   }
   const found = job.comparison ?? { outcome: "unchecked", reason: NOT_MADE, outputs: [] };
   const verdict = {
-    agrees: html`<p class="notice good">The built model gives the outputs of ${found.source}.</p>`,
+    agrees: html`<p class="notice good">The built model gives the outputs of ${found.source}${
+      found.precision && ", on the graph in the chosen precisions"
+    }.</p>`,
     failed: html`<p class="notice bad">The built model failed this check${
       found.operator && html`, first at <code>${found.operator}</code>`
     }. Do not use it.</p>`,
@@ -158,5 +161,6 @@ export function Comparison({ job }) {
     <${BySize} reports=${found.sizes} source=${found.source} />
     ${outputs.length > 0 && html`<${Table} columns=${COLUMNS} rows=${outputs.slice(0, OUTPUTS_SHOWN)} />`}
     ${others > 0 && html`<small>The job's JSON also lists ${counted(others, "other output")}.</small>`}
-  <//>`;
+  <//>
+  <${Precision} found=${found.precision} />`;
 }

@@ -11,7 +11,9 @@ addEventListener("hashchange", () => route.set(read()));
 
 /** Leaves out empty values. */
 export function withQuery(path, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => (value ?? "") !== "");
+  const given = Object.entries(query)
+    .flatMap(([name, values]) => [values].flat().map((value) => [name, value]))
+    .filter(([, value]) => (value ?? "") !== "");
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 

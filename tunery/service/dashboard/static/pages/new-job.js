@@ -83,6 +83,7 @@ function Form({ operators, query }) {
           prepack: values.prepack ? null : false,
           retune: values.retune || null,
           check: values.check ? null : false,
+          max_error: values.check ? typedNumber(values.max_error) : null,
           inputs,
         }),
     })[source]();
@@ -92,7 +93,7 @@ function Form({ operators, query }) {
     // Choosing the same file again, once it has been mended, sends no event.
     const latest =
       source === "operator" ? null : await readable(form.current.elements.file.files[0]);
-    const inputs = await uploadInputs(form.current.elements.inputs?.files[0]);
+    const inputs = await uploadInputs(form.current.elements.inputs?.files);
     const isBare = source === "tir" && (await isBareTir(latest));
     if (source === "tir" || values.kind === "other") {
       await tryOut(
@@ -107,8 +108,8 @@ function Form({ operators, query }) {
     source === "operator"
       ? [...fieldsOf(operator).map(([name]) => `workload.${name}`), "workload"]
       : ofTheFile;
-  const common = ["target", "dim", "inputs", "prepack", ...BUDGET.map(([name]) => name)];
-  const problems = problemsOf(error, [...common, ...own]);
+  const common = ["target", "dim", "inputs", "max_error", "prepack"];
+  const problems = problemsOf(error, [...common, ...BUDGET.map(([name]) => name), ...own]);
   const fileProblem = ofTheFile.map((name) => problems[name]).find(Boolean);
   const form = useRef();
   useEffect(() => form.current.querySelector('[aria-invalid="true"]')?.focus(), [busy]);
@@ -164,7 +165,8 @@ function Form({ operators, query }) {
         ${field("prepack", "Pack weights ahead", { type: "checkbox", hint: "The weights are rearranged once, when the model is built. Turn this off to build with TVM's own compile_relax." })}
         ${field("retune", "Tune again", { type: "checkbox", hint: "Also search for the functions that an earlier job has tuned." })}
         ${field("check", "Compare with ONNX Runtime", { type: "checkbox", hint: "The job ends by building the model and running both." })}
-        ${values.check && field("inputs", "Inputs to compare on", { type: "file", name: "inputs", hint: "Choose an .npz file. Without one, the inputs are random." })}
+        ${values.check && field("inputs", "Inputs to compare on", { type: "file", name: "inputs", multiple: true, hint: "Choose an .npz file for each example. Without any, the inputs are random." })}
+        ${values.check && field("max_error", "Largest relative error", { placeholder: "none", hint: "Such as 0.05. Layers may then take lower precisions. It needs at least four real examples." })}
       </div>`,
   };
   const mayWrite = useMayWrite();

@@ -4,9 +4,10 @@ import { html, useId } from "../lib/ui.js";
 export function Field({ label, hint, problem, options, value, onChange, type, ...rest }) {
   const id = useId();
   const shown = { id, "aria-invalid": !!problem, "aria-describedby": `${id}-notes`, ...rest };
+  const chosen = ({ files }) => (rest.multiple ? [...files] : files[0]);
   const changed = ({ target }) =>
     onChange(
-      type === "file" ? target.files[0] : type === "checkbox" ? target.checked : target.value,
+      type === "file" ? chosen(target) : type === "checkbox" ? target.checked : target.value,
     );
   const held = { checkbox: { checked: !!value }, file: {} }[type] ?? { value: value ?? "" };
   const control = options
