@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 from tests.models import small
 from tests.precision import networks
@@ -15,6 +16,11 @@ from tests.precision.networks import MARKUP, forced, images, rows, saved, worst_
 from tests.support import job_log, request, run_job, tunery
 from tunery.client import Client
 from tunery.compiler.build import build_model
+from tunery.compiler.check.comparison import Check
+from tunery.compiler.check.library import Library
+from tunery.compiler.check.lowered_source import LoweredSource
+from tunery.compiler.check.onnx_source import OnnxSource
+from tunery.compiler.check.source import Reference
 from tunery.compiler.runtime.run_model import Model
 from tunery.core.errors import InvalidError
 from tunery.logs.folder import write_log
@@ -140,6 +146,18 @@ def test_a_log_builds_other_weights_only_once_examples_have_judged_them(checked,
     run = build(log, path, tmp_path / "refused.so", "--inputs", tmp_path / "spiky.npz")
     assert run.returncode and "past the bound of 0.04" in run.stderr
     assert not (tmp_path / "refused.so").exists()
+
+
+def test_the_rounding_of_lower_precisions_excuses_no_real_fault(tmp_path):
+    chosen, log = forced(networks.products(), rows(2), "int8", 0.9), small.write_empty_log(tmp_path)
+    right, wrong = networks.products(), networks.products()
+    weights = wrong.graph.initializer[-1]
+    weights.CopyFrom(numpy_helper.from_array(1.1 * numpy_helper.to_array(weights), weights.name))
+    right, wrong = (LoweredSource(OnnxSource(x, {"rows": 24}), chosen) for x in (right, wrong))
+    _, paths = saved(tmp_path, networks.products(), rows(3))
+    plan = build_model.Plan(wrong.as_relax(), log)
+    fault = Check(Reference(right, 1), paths).fault_of(Library(plan.compiled(), plan.paths()))
+    assert "disagrees with ONNX Runtime" in fault
 
 
 def test_an_upload_takes_a_bound_and_a_repeated_request_gives_the_same_job(server, tmp_path):

@@ -65,6 +65,9 @@ def choose(
     first = choice.first_within(errors, mixes, squares, tried, bound, start + seconds)
     float32_s = sum(each.get(FLOAT32, 0) for each in times)
     mix = choice.with_cheap_margin(mixes[first:], savings, squares, float32_s, bound)
+    # More exact layers usually give less error, but not always.
+    if mix != mixes[first] and choice.likely_worst([errors.of(mix, x) for x in tried]) > bound:
+        mix = mixes[first]
     order = [place for place, precision in steps if precision == FLOAT32]
     order = [*(place for place in range(len(sites)) if place not in order), *order]
     return [sites[place].choice(mix.get(place, FLOAT32)) for place in order]

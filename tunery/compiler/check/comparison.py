@@ -208,10 +208,12 @@ class Check:
         if len(actual) != len(expected):
             return {"": Difference(None, 0, f"has {len(actual)} outputs, not {len(expected)}")}
         run = functools.cache(lambda seed: self._reference.run_perturbed(inputs, seed))
+        nearer = functools.cache(lambda: self._reference.run_nearer_original(inputs))
 
         def perturbed(place: int) -> Iterator[Array]:
             count = PERTURBED_RUNS if actual[place].size > FEW_VALUES else MOST_PERTURBED_RUNS
-            return (outputs[place] for outputs in map(run, range(count)) if outputs)
+            runs = itertools.chain([nearer()] if self.source.bound else [], map(run, range(count)))
+            return (outputs[place] for outputs in runs if outputs)
 
         return {
             name: difference(

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from ..dimensions import Range, Sizes, usual_sizes
-from .agreement import FLOAT_DTYPES, Array, difference
+from .agreement import FLOAT_DTYPES, SAFETY_FACTOR, Array, difference
 from .bound import Bound, relative_error
 from .inputs import Example, Input, random_inputs, read_examples
 
@@ -210,6 +210,18 @@ class Reference:
                 self._perturbed[seed] = self._source.reference(self._threads, for_weights)
             run = self._perturbed.get(seed, self._run)
             return run([perturbed(x, precision, random) for x in inputs])
+        return []
+
+    def run_nearer_original(self, inputs: Sequence[Array]) -> list[Array]:
+        """Outputs that excuse errors as large as those of the lower precisions, and no larger.
+
+        They spare most perturbed runs, each of which loads the model again.
+        """
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # then none is excused
+            if self._source.bound:
+                originals = self._source.original(self._threads)(inputs)
+                pairs = zip(self.run(inputs).values(), originals, strict=True)
+                return [a + (b - a) / SAFETY_FACTOR if a.dtype.kind == "f" else a for a, b in pairs]
         return []
 
     def disputed(self, inputs: Sequence[Array]) -> list[str]:
