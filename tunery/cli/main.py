@@ -7,38 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tunery.cli import operating
+from tunery.cli import operating, options
 from tunery.cli.common import read_settings, reporting_errors
 from tunery.core.startup import collect_seldom
 
 if TYPE_CHECKING:
     from tunery.cli.gateways import Gateway
-
-Server = Annotated[
-    str | None,
-    typer.Option(
-        metavar="URL", help="Use the Tunery server at this URL instead of this machine's database."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Top = Annotated[
-    int,
-    typer.Option(min=1, max=100, help="How many of each function's best kernels the log holds."),
-]
-Inputs = Annotated[
-    list[Path] | None,
-    typer.Option(
-        metavar="FILE.npz",
-        help="Compare the built model with your original on these inputs, saved by numpy.savez. "
-        "Repeat the option for each example. Default: random inputs.",
-    ),
-]
-JobId = Annotated[
-    str,
-    typer.Argument(
-        metavar="JOB", help="The job's id, as listed by tunery jobs.", show_default=False
-    ),
-]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(operating.app)
@@ -79,41 +53,12 @@ def tune(
             show_default=False,
         ),
     ],
-    target: Annotated[
-        str | None,
-        typer.Option(
-            help="The device to tune for: cpu (the default), cuda, cuda:sm_90, rocm:gfx90a, "
-            "a TVM target tag, or a TVM target as JSON."
-        ),
-    ] = None,
-    trials: Annotated[
-        int | None,
-        typer.Option(
-            help="Stop after trying this many candidate kernels. "
-            "With 0 trials, you get the best predicted schedule at once, untimed, "
-            "unless an earlier job has stored a result."
-        ),
-    ] = None,
-    seconds: Annotated[
-        float | None,
-        typer.Option(
-            help="Stop after this many seconds, which for a model include building and checking "
-            "it. If you give neither this nor --trials, an operator gets 60 and a model 300."
-        ),
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="The random seed of the search.")] = None,
-    priority: Annotated[
-        int | None,
-        typer.Option(help="On a server, jobs with a higher priority run first. Default: 0."),
-    ] = None,
-    strict: Annotated[
-        bool,
-        typer.Option(
-            "--strict",
-            help="Do not use kernels that have larger rounding errors than usual, "
-            "such as Winograd convolutions.",
-        ),
-    ] = False,
+    target: options.Target = None,
+    trials: options.Trials = None,
+    seconds: options.Seconds = None,
+    seed: options.Seed = None,
+    priority: options.Priority = None,
+    strict: options.Strict = False,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -121,15 +66,8 @@ def tune(
             "and scripts that build them with unmodified TVM."
         ),
     ] = None,
-    top: Top = 1,
-    dim: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=SIZE",
-            help="Give a model's dynamic dimension a size (batch=1) or a range (seq=1..512). "
-            "Repeat the option for each dimension.",
-        ),
-    ] = None,
+    top: options.Top = 1,
+    dim: options.Dim = None,
     prepack: Annotated[
         bool,
         typer.Option(
@@ -137,65 +75,75 @@ def tune(
             "weights at build time. Use --no-prepack to get a log for TVM's own compile_relax."
         ),
     ] = True,
-    retune: Annotated[
-        bool,
-        typer.Option(
-            "--retune",
-            help="Also tune those functions of a model for which an earlier job found a kernel. "
-            "By default, such kernels are reused.",
-        ),
-    ] = False,
-    inputs: Inputs = None,
-    max_error: Annotated[
-        float | None,
-        typer.Option(
-            help="Let an ONNX model's layers take lower precisions, while each output stays "
-            "within this relative error, such as 0.05. It needs --inputs at least four times."
-        ),
-    ] = None,
-    check: Annotated[
-        bool,
-        typer.Option(
-            help="After tuning a model, build it and compare its outputs and speed "
-            "with your original."
-        ),
-    ] = True,
-    as_json: AsJson = False,
-    server: Server = None,
+    retune: options.Retune = False,
+    inputs: options.Inputs = None,
+    max_error: options.MaxError = None,
+    check: options.Check = True,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
 ) -> None:
     """Search for fast kernels for a model, an operator or a TIR function.
 
     Ctrl-C keeps the best result so far. Run the same command again to resume.
     """
-    from tunery.cli.files import existing
-    from tunery.cli.tune import Command, run
-    from tunery.core.errors import InvalidError
-    from tunery.models.options import ModelOptions, parse_dims
+    from tunery.cli.tune import command_of, run
 
     with reporting_errors():
-        options = {"target": target, "trials": trials, "seconds": seconds, "seed": seed}
-        options |= {"priority": priority, "strict": strict or None}
-        if inputs and not check:
-            raise InvalidError(
-                "these inputs are only used to check the model, and --no-check turns that off",
-                "--inputs",
-            )
-        dims, examples = parse_dims(dim or [], "--dim"), list(map(existing, inputs or ()))
-        model = ModelOptions(dims, prepack, retune, examples, max_error=max_error)
-        model.check_max_error("--max-error", workload[0].lower().endswith(".onnx"))
-        command = Command(workload, options, model, out and out.expanduser(), top, as_json, check)
+        fields = {"target": target, "trials": trials, "seconds": seconds, "seed": seed}
+        fields |= {"priority": priority, "strict": strict or None}
+        model = dim, prepack, retune, inputs, max_error
+        command = command_of(workload, fields, model, out, top, as_json, check)
         raise typer.Exit(run(command, read_settings(), server))
+
+
+@app.command("compile")
+def compile_model(
+    model: Annotated[str, typer.Argument(help="The ONNX file.", show_default=False)],
+    out: Annotated[
+        Path, typer.Option(help="The folder for model.onnx and kernels.so.", show_default=False)
+    ],
+    dim: options.Dim = None,
+    inputs: options.Inputs = None,
+    max_error: options.MaxError = None,
+    seconds: options.Seconds = None,
+    trials: options.Trials = None,
+    target: options.Target = None,
+    seed: options.Seed = None,
+    priority: options.Priority = None,
+    strict: options.Strict = False,
+    retune: options.Retune = False,
+    check: options.Check = True,
+    race: Annotated[
+        bool,
+        typer.Option(help="Keep a compiled part only at the sizes where it beats ONNX Runtime."),
+    ] = True,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
+) -> None:
+    """Make an ONNX model faster in ONNX Runtime, which then needs neither TVM nor Tunery.
+
+    What Tunery cannot compile, or cannot make faster, stays as it was.
+    """
+    from tunery.cli.compile import run
+    from tunery.cli.tune import command_of
+
+    with reporting_errors():
+        fields = {"target": target, "trials": trials, "seconds": seconds, "seed": seed}
+        fields |= {"priority": priority, "strict": strict or None}
+        given = dim, True, retune, inputs, max_error
+        command = command_of([model], fields, given, out, 1, as_json, check)
+        raise typer.Exit(run(command, read_settings(), server, race))
 
 
 @app.command("check")
 def check_model(
-    job: JobId,
+    job: options.JobId,
     model: Annotated[
         Path, typer.Argument(help="The model's ONNX or TVMScript file.", show_default=False)
     ],
-    inputs: Inputs = None,
-    as_json: AsJson = False,
-    server: Server = None,
+    inputs: options.Inputs = None,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
 ) -> None:
     """Build a tuned model on this machine, and compare its outputs and speed with your original."""
     from tunery.cli import manage
@@ -215,8 +163,8 @@ def jobs(
     limit: Annotated[
         int, typer.Option(min=1, max=100_000, help="List at most this many jobs.")
     ] = 50,
-    as_json: AsJson = False,
-    server: Server = None,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
 ) -> None:
     """List jobs, the newest first. A job is one request to tune something."""
     from tunery.cli.report import plain_console, print_jobs, print_json
@@ -227,7 +175,9 @@ def jobs(
 
 
 @app.command()
-def show(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
+def show(
+    job: options.JobId, as_json: options.AsJson = False, server: options.Server = None
+) -> None:
     """Show a job's state and its best result so far."""
     from tunery.cli import manage
 
@@ -236,7 +186,9 @@ def show(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
 
 
 @app.command()
-def follow(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
+def follow(
+    job: options.JobId, as_json: options.AsJson = False, server: options.Server = None
+) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves the job running."""
     from tunery.cli import manage
 
@@ -245,7 +197,9 @@ def follow(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
 
 
 @app.command()
-def cancel(job: JobId, as_json: AsJson = False, server: Server = None) -> None:
+def cancel(
+    job: options.JobId, as_json: options.AsJson = False, server: options.Server = None
+) -> None:
     """Stop a job. The results that it has so far are kept."""
     from tunery.cli import manage
 
@@ -264,7 +218,7 @@ def download(
         ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("log"),
-    top: Top = 1,
+    top: options.Top = 1,
     kernel: Annotated[
         bool,
         typer.Option(
@@ -298,7 +252,7 @@ def download(
             min=1, help="If the target was tuned with several thread counts, take this one."
         ),
     ] = None,
-    server: Server = None,
+    server: options.Server = None,
 ) -> None:
     """Write a log: a folder with the best kernels found, and scripts that build them with TVM."""
     from tunery.backends.targets import named_target
@@ -367,8 +321,8 @@ def pack(
     from tunery.cli.request import build_request, split_workloads
 
     with reporting_errors():
-        options = {"target": target, "trials": trials, "seed": seed}
-        requests = [build_request(words, options) for words in split_workloads(workloads)]
+        fields = {"target": target, "trials": trials, "seed": seed}
+        requests = [build_request(words, fields) for words in split_workloads(workloads)]
         make(requests, read_settings(), out.expanduser(), peer_samples, python)
 
 
@@ -385,8 +339,8 @@ def import_results(
         str | None,
         typer.Option(help="Use this target instead of the one that the work folder names."),
     ] = None,
-    as_json: AsJson = False,
-    server: Server = None,
+    as_json: options.AsJson = False,
+    server: options.Server = None,
 ) -> None:
     """Store results from MetaSchedule, or from a pack (see tunery pack), in Tunery's database.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunery.cli.check import ModelFile, check_varying_function
+from tunery.cli.files import existing
 from tunery.cli.progress import Wait, showing_progress, showing_stages
 from tunery.cli.report import (
     plain_console,
@@ -31,7 +32,7 @@ from tunery.job_request import JobRequest
 from tunery.logs.folder import check_log_folder, check_log_folder_for, library_in, write_log
 from tunery.logs.log import LIBRARY_FILE
 from tunery.logs.snippets import snippet_for_library
-from tunery.models.options import ModelOptions
+from tunery.models.options import ModelOptions, parse_dims
 from tunery.models.source_files import SourceFile
 from tunery.workers.comparing import Options
 from tunery.workers.libraries import BuiltLog
@@ -51,6 +52,28 @@ class Command:
     top: int
     as_json: bool
     check: bool
+
+
+def command_of(
+    words: Sequence[str],
+    fields: Mapping[str, Any],
+    given: tuple[list[str] | None, bool, bool, list[Path] | None, float | None],
+    out: Path | None,
+    top: int,
+    as_json: bool,
+    check: bool,
+) -> Command:
+    """`given` has the values of --dim, --prepack, --retune, --inputs and --max-error."""
+    dim, prepack, retune, inputs, max_error = given
+    if inputs and not check:
+        raise InvalidError(
+            "these inputs are only used to check the model, and --no-check turns that off",
+            "--inputs",
+        )
+    dims, examples = parse_dims(dim or [], "--dim"), list(map(existing, inputs or ()))
+    model = ModelOptions(dims, prepack, retune, examples, max_error=max_error)
+    model.check_max_error("--max-error", words[0].lower().endswith(".onnx"))
+    return Command(words, fields, model, out and out.expanduser(), top, as_json, check)
 
 
 def run(command: Command, settings: Settings, server: str | None) -> int:

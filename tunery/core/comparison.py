@@ -35,6 +35,13 @@ class OutputReport(BaseModel):
     agrees: bool
     largest_error: Size | None = Field(description="Null if the shapes or dtypes differ.")
     largest_value: Size = Field(description="The source's. Both count only finite values.")
+
+    @classmethod
+    def of(cls, name: str, found: tuple[float | None, float, str | None]) -> Self:
+        """From the largest error, the largest value, and the fault if there is one."""
+        error, value, fault = found
+        return cls(name=name, agrees=not fault, largest_error=error, largest_value=value)
+
     relative_error: Size | None = Field(
         None, description="With a max_error, the worst against the original, if that is finite."
     )

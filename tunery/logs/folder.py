@@ -27,6 +27,11 @@ def check_log_folder(folder: Path, field: str = "--out") -> None:
     _check(folder, _IN_EVERY_LOG, field)
 
 
+def check_names(folder: Path, names: Collection[str], field: str = "--out") -> None:
+    """The same for other files."""
+    _check(folder, names, field)
+
+
 def check_log_folder_for(
     folder: Path, requests: Sequence[JobRequest], field: str = "--out", with_library: bool = False
 ) -> None:

@@ -23,7 +23,6 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from tunery.backends.registry import backend_for
-from tunery.compiler.check.agreement import Difference
 from tunery.compiler.check.comparison import Check
 from tunery.compiler.check.inputs import InputsError
 from tunery.compiler.check.source import UncheckableError
@@ -40,6 +39,7 @@ from tunery.core.comparison import (
 from tunery.core.errors import InvalidError, TuneryError
 from tunery.core.words import counted
 from tunery.logs import log as logs
+from tunery.measure.turns import times_in_turns
 from tunery.models.source_files import SourceFile
 from tunery.sandbox.processes import ChildError
 from tunery.sandbox.remote import remote_module
@@ -48,7 +48,6 @@ from tunery.workers.libraries import (
     BuiltLog,
     Inputs,
     Libraries,
-    times_in_turns,
     unpack,
 )
 from tunery.workers.processes import WorkerProcesses
@@ -252,7 +251,7 @@ class _Run:
 
     def _judge(self, result: Comparison, check: Check, fault: str | None) -> None:
         runner, ranges = check.source.runner, check.source.ranges
-        result.outputs = [_report(name, each) for name, each in check.outputs.items()]
+        result.outputs = [OutputReport.of(name, each) for name, each in check.outputs.items()]
         result.sizes = [
             SizeReport(
                 sizes=sizes, outcome=Outcome.UNCHECKED if why else Outcome.AGREES, reason=why
@@ -350,12 +349,3 @@ class _Run:
                 return not check.compare(candidate, inputs)
         except BrokenError:
             return False
-
-
-def _report(name: str, found: Difference) -> OutputReport:
-    return OutputReport(
-        name=name,
-        agrees=not found.fault,
-        largest_error=found.largest_error,
-        largest_value=found.largest_value,
-    )

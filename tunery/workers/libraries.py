@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from tunery.core.comparison import UnlinkableError
 from tunery.core.errors import TuneryError
 from tunery.logs import log as logs
-from tunery.measure.timing import typical
+from tunery.measure.turns import times_in_turns
 from tunery.models.source_files import SourceFile
 from tunery.sandbox.processes import (
     Child,
@@ -31,11 +30,8 @@ else:
     model_builds = remote_module("tunery.workers.calls.model_builds")
     sides = remote_module("tunery.workers.calls.sides")
 
-FEWEST_ROUNDS, MOST_ROUNDS = 2, 7
-# A run this long is timed only once.
-SLOW_SECONDS = 0.4
-# No round of timings starts after this long, on one set of inputs. A race decides by a few percent.
-TIMING_SECONDS, RACE_SECONDS = 0.6, 1.5
+# A race decides by a few percent, so it takes longer than a timing.
+RACE_SECONDS = 1.5
 # The importer and constant folding each hold copies of the weights, which may also be widened.
 COPIES_OF_A_MODEL = 16
 
@@ -123,24 +119,6 @@ class Libraries:
 
     def _hosted(self) -> Hosted[Any]:
         return Hosted(self._processes.child(self._memory), self._timeout)
-
-
-def times_in_turns(
-    timers: Sequence[Callable[[Inputs], float]],
-    inputs: Sequence[Inputs],
-    seconds: float = TIMING_SECONDS,
-) -> list[list[float]]:
-    """Each timer's time on each of the inputs. A slow spell of the machine falls on all alike."""
-    times: list[list[list[float]]] = [[[] for _ in timers] for _ in inputs]
-    deadline = time.monotonic() + seconds * len(inputs) ** 0.5
-    for number in range(MOST_ROUNDS):
-        if number >= FEWEST_ROUNDS and time.monotonic() > deadline:
-            break
-        for each, found in zip(inputs, times, strict=True):
-            if not number or max(map(min, found)) < SLOW_SECONDS:
-                for timer, own in zip(timers, found, strict=True):
-                    own.append(timer(each))
-    return [list(map(typical, found)) for found in times]
 
 
 class _Side:

@@ -79,9 +79,7 @@ class TvmTasks:
         """With a `max_error`, the layers' precisions are chosen first, with part of the budget."""
         # A user's own model may have weights of any size in other files.
         memory = None if is_local else memory_for(path)
-        if options.inputs:
-            sized = extraction.with_example_sizes
-            options = self._read(name, memory, sized, path, name, options, is_local)
+        options = self.with_example_sizes(path, name, options, is_local)
         file = SourceFile(path, "onnx", options.dims, is_local=is_local)
         if options.max_error is None:
             return self._read(name, memory, model_builds.read_onnx, file, name, target, options)
@@ -94,6 +92,14 @@ class TvmTasks:
         model = self._read(name, memory, model_builds.read_onnx, file, name, target, options)
         reserved = model.reserved_seconds + precision.seconds
         return model.model_copy(update={"precision": precision, "reserved_seconds": reserved})
+
+    def with_example_sizes(
+        self, path: Path, name: str, options: ModelOptions, is_local: bool
+    ) -> ModelOptions:
+        if not options.inputs:
+            return options
+        memory, sized = None if is_local else memory_for(path), extraction.with_example_sizes
+        return self._read(name, memory, sized, path, name, options, is_local)
 
     def _precision_of(
         self,

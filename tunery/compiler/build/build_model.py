@@ -92,7 +92,7 @@ def load_onnx(source: Any, dims: Dims | None = None) -> IRModule:
     return imported(Path(source).absolute() if is_path else source, dict(dims or {}))
 
 
-def _with_tuned_precision(module: IRModule, log: Folder) -> IRModule:
+def with_tuned_precision(module: IRModule, log: Folder) -> IRModule:
     """Only an ONNX file can be rewritten. A module that has been changed keeps its precision."""
     if not (precision := _model_in(manifest_of(log)).get("precision")):
         return module
@@ -126,7 +126,7 @@ def build(
     `inputs` is an .npz file for that check, or a list of them. A function that has no record gets
     its writer's first guess, with a warning.
     """
-    plan = Plan(_with_tuned_precision(module, log), log, prepack)
+    plan = Plan(with_tuned_precision(module, log), log, prepack)
     plan.warn_of_gaps()
     must_check = check and plan.needs_check(inputs)
     built = plan.compiled()
@@ -139,7 +139,7 @@ def write_library(
     module: IRModule, log: Folder, path: Folder, *, check: bool = True, inputs: Files = None
 ) -> Applied:
     """Compile as `build` does, into a file that holds its weights once when it is loaded."""
-    plan = Plan(_with_tuned_precision(module, log), log)
+    plan = Plan(with_tuned_precision(module, log), log)
     plan.warn_of_gaps()
     plan.write(Path(path), check, inputs)
     return plan.applied
@@ -228,7 +228,7 @@ def lowered(applied: Applied, target: Target) -> IRModule:
 
 def coverage(module: IRModule, log: Folder, prepack: bool | None = None) -> Coverage:
     """What `build` would find or, without `prepack`, what `compile_relax` would."""
-    module = _with_tuned_sizes(_with_tuned_precision(module, log), manifest_of(log))
+    module = _with_tuned_sizes(with_tuned_precision(module, log), manifest_of(log))
     return apply_records(module, log, prepack).coverage
 
 
@@ -335,7 +335,7 @@ def main(log: Path) -> None:
     try:
         manifest = manifest_of(log)
         dims = _model_in(manifest).get("dims", {}) | dict(arguments.dim)
-        plan = Plan(_with_tuned_precision(load_onnx(arguments.model, dims), log), log)
+        plan = Plan(with_tuned_precision(load_onnx(arguments.model, dims), log), log)
         runner = plan.write(Path(arguments.library), not arguments.no_check, arguments.inputs)
     except RuntimeError as error:  # of the check, or of a compiler
         sys.exit(f"error: {error}")

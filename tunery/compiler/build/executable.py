@@ -47,13 +47,10 @@ def compile_module(
     pipeline = _keeping_views() if ranges_of(module) else relax.get_pipeline("default_build")
     if suits_graphs(module, target):
         pipeline = _with_graphs()
-    if unused := [f"-{name}" for name in _UNUSED_INSTRUCTIONS if name in _features_of(target)]:
-        config = dict(target.export())
-        target = tvm.target.Target(config | {"mattr": [*config.get("mattr", ()), *unused]})
+    target = code_target(target)
     if script := manifest["build_script"]:
         return runpy.run_path(str(log / script))["build"](module, target, pipeline)
-    # LLVM shares common subexpressions too, and TVM's pass for that takes up to a third of a build.
-    options = {"tirx.disable_cse_tir": is_cpu(target), **manifest["pass_config"]}
+    options = options_of(manifest, target)
     if weights and is_cpu(target):
         apart = tvm.transform.module_pass(
             lambda lowered, _: compiled_apart(lowered, target, options, weights.folder), opt_level=0
@@ -61,6 +58,18 @@ def compile_module(
         pipeline = tvm.transform.Sequential([pipeline, apart])
     with target, tvm.transform.PassContext(opt_level=3, config=options):
         return compiled(module, target, relax_pipeline=pipeline)
+
+
+def code_target(target: Target) -> Target:
+    if unused := [f"-{name}" for name in _UNUSED_INSTRUCTIONS if name in _features_of(target)]:
+        config = dict(target.export())
+        target = tvm.target.Target(config | {"mattr": [*config.get("mattr", ()), *unused]})
+    return target
+
+
+def options_of(manifest: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    # LLVM shares common subexpressions too, and TVM's pass for that takes up to a third of a build.
+    return {"tirx.disable_cse_tir": is_cpu(target), **manifest["pass_config"]}
 
 
 def instructions_of(target: Target) -> list[str]:

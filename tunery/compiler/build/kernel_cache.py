@@ -27,7 +27,7 @@ def compiled_apart(
     module: IRModule, target: Target, options: Mapping[str, Any], folder: Path
 ) -> IRModule:
     """The module with only the names of its kernels. Their object files are put in `folder`."""
-    kernels = _separable(module)
+    kernels = separable(module)
     paths = [folder / f"kernel_{place}.o" for place in range(len(kernels))]
     compile_to(dict(zip(paths, kernels.values(), strict=True)), target, options)
     module = module.clone()
@@ -36,11 +36,12 @@ def compiled_apart(
     return module
 
 
-def compile_to(files: Mapping[Path, PrimFunc], target: Target, options: Mapping[str, Any]) -> None:
-    """Write each function's code to its file, in the format that the file's suffix names."""
+def compile_to(files: Mapping[Path, Any], target: Target, options: Mapping[str, Any]) -> None:
+    """Write each function's or module's code to its file, in the format that the file's suffix names."""
 
-    def write(path: Path, function: PrimFunc) -> None:
-        own = {**options, **without_argument_checks(function)}
+    def write(path: Path, function: Any) -> None:
+        is_one = isinstance(function, tirx.PrimFunc)
+        own = {**options, **(without_argument_checks(function) if is_one else {})}
         entry = _cache_folder() / _key_of(function, target, own, path.suffix)
         if (code := _read(entry)) is not None:
             path.write_bytes(code)
@@ -67,7 +68,7 @@ def without_argument_checks(function: PrimFunc) -> dict[str, bool]:
     return {"tirx.disable_assert": is_bare}
 
 
-def _separable(module: IRModule) -> dict[Any, PrimFunc]:
+def separable(module: IRModule) -> dict[Any, PrimFunc]:
     """The kernels that neither call another TIR function nor are called by one."""
     functions = {v: f for v, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
     mentions = {

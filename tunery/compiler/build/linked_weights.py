@@ -4,6 +4,7 @@ TVM would store them among its constants, and hold four copies of those while it
 """
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ LEAST_BYTES = 1 << 14
 ALIGNMENT = 64
 
 # x86-64 linkers put .lrodata last, so that more than 2 GiB of it does not part code from its data.
+DECLARATION = r"""
+__asm__(".pushsection .lrodata, \"a\"\n.balign %(alignment)d\n"
+        "%(name)s: .incbin \"%(file)s\"\n.byte 0\n.popsection");
+extern __attribute__((visibility("hidden"))) char %(name)s[];
+"""
 SOURCE = r"""
 #include <tvm/ffi/c_api.h>
 
-__asm__(".pushsection .lrodata, \"a\"\n.balign %(alignment)d\n"
-        "tunery_weights: .incbin \"%(file)s\"\n.popsection");
-extern "C" __attribute__((visibility("hidden"))) char tunery_weights[];
+%(declaration)s
 
 %(shapes)s
 static DLManagedTensor tensors[] = {
@@ -47,6 +51,7 @@ class LinkedWeights:
         self.folder = folder
         self._data, self._source = folder / "weights.bin", folder / "weights.cc"
         self._indices: dict[tuple[Any, ...], int] = {}
+        self._starts: list[int] = []
         self._shapes: list[str] = []
         self._tensors: list[str] = []
 
@@ -73,15 +78,29 @@ class LinkedWeights:
         if not self._tensors:
             executable.export_library(path, addons=objects)
             return
-        # In octal, since the name passes through a string of C and one of the assembler.
-        file = "".join(rf"\\{byte:03o}" for byte in bytes(self._data.absolute()))
         parts = {"shapes": "\n".join(self._shapes), "tensors": ",\n".join(self._tensors)}
-        names = {"function": FUNCTION, "file": file, "alignment": ALIGNMENT}
+        names = {"function": FUNCTION, "declaration": self.declaration("tunery_weights")}
         self._source.write_text(SOURCE % (parts | names))
         headers = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
         options = [f"-I{folder}" for folder in headers]
         options.append("-Wl,--build-id=none")  # it would be a hash of all the weights
         executable.export_library(path, addons=[str(self._source), *objects], options=options)
+
+    def declaration(self, name: str) -> str:
+        """In C: an array that holds all the weights."""
+        self._data.touch()
+        # In octal, since the name passes through a string of C and one of the assembler.
+        file = "".join(rf"\\{byte:03o}" for byte in bytes(self._data.absolute()))
+        return DECLARATION % {"name": name, "file": file, "alignment": ALIGNMENT}
+
+    def start_of(self, tensor: Any) -> int:
+        """Where in that array a tensor of any size lies."""
+        return self._starts[self._index_of(tensor)]
+
+    def start_in(self, call: Any) -> int | None:
+        """The same for an expression from `linked`, or None for another call."""
+        is_own = call.args and getattr(call.args[0], "global_symbol", None) == FUNCTION
+        return self._starts[int(call.args[1])] if is_own else None
 
     def _linked_argument(self, argument: Any) -> Any:
         tensor = argument.value if isinstance(argument, tvm.ir.GenericConst) else None
@@ -90,20 +109,23 @@ class LinkedWeights:
     def linked(self, tensor: Any) -> Any:
         """An expression that gives this tensor."""
         constant = relax.const(tensor)
-        if tensor.dtype.bits < 8 or (array := tensor.numpy()).nbytes < LEAST_BYTES:
+        if tensor.dtype.bits < 8 or math.prod(tensor.shape) * tensor.dtype.itemsize < LEAST_BYTES:
             return constant
-        data = array.reshape(-1).view("uint8")
+        index = tvm.tirx.const(self._index_of(tensor), "int64")
+        return relax.call_pure_packed(FUNCTION, index, ty_args=constant.ty)
+
+    def _index_of(self, tensor: Any) -> int:
+        data = (array := tensor.numpy()).reshape(-1).view("uint8")
         key = array.shape, str(tensor.dtype), hashlib.sha256(data).digest()
         if key not in self._indices:
             self._indices[key] = len(self._tensors)
             self._add(data, array.shape, tensor.dtype)
-        index = tvm.tirx.const(self._indices[key], "int64")
-        return relax.call_pure_packed(FUNCTION, index, ty_args=constant.ty)
+        return self._indices[key]
 
     def _add(self, data: Any, shape: tuple[int, ...], dtype: Any) -> None:
         with self._data.open("ab") as file:
             file.write(bytes(-file.tell() % ALIGNMENT))
-            start = file.tell()
+            self._starts.append(start := file.tell())
             file.write(data)
         name = f"shape_{len(self._shapes)}"
         self._shapes.append(f"static int64_t {name}[] = {{{', '.join(map(str, shape))}}};")

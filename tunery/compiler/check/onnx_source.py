@@ -99,14 +99,14 @@ class OnnxSource(Source):
         ]
 
     def needs_full_masks(self) -> bool:
-        return any(node.op_type == "GroupQueryAttention" for node in _nodes_in(self._graph))
+        return any(node.op_type == "GroupQueryAttention" for node in nodes_in(self._graph))
 
     def index_limits(self) -> dict[str, int]:
         origins = {spec.name: spec.name for spec in self._inputs}
         shapes = {spec.name: spec.shape for spec in self._inputs}
         shapes |= {tensor.name: tensor.dims for tensor in self._graph.initializer}
         limits: dict[str, int] = {}
-        for node in _nodes_in(self._graph):
+        for node in nodes_in(self._graph):
             if node.op_type == "EmbedLayerNormalization" and node.input[0] in origins:
                 limits[origins[node.input[0]]] = shapes.get(node.input[2], [2])[0]
             elif node.op_type == "DequantizeLinear" and node.input[0] in shapes:
@@ -122,7 +122,7 @@ class OnnxSource(Source):
 
     def sizing_inputs(self) -> set[str]:
         names: set[str] = set()
-        for node in reversed(list(_nodes_in(self._graph))):
+        for node in reversed(list(nodes_in(self._graph))):
             if node.op_type not in _SHAPE_OPERATORS and not names.isdisjoint(node.output):
                 names.update(inputs_of(node))
             names.update(filter(None, node.input[_SIZING.get(node.op_type, len(node.input)) :]))
@@ -176,7 +176,7 @@ class OnnxSource(Source):
 
     def second_reference(self) -> Runner | None:
         """The onnx package's own evaluator, which knows only the standard's operators."""
-        if any(node.domain not in ("", "ai.onnx") for node in _nodes_in(self._graph)):
+        if any(node.domain not in ("", "ai.onnx") for node in nodes_in(self._graph)):
             return None
 
         def run(inputs: Sequence[Array]) -> list[Array]:
@@ -197,20 +197,13 @@ class OnnxSource(Source):
     def _runner(
         self, changed: onnx.ModelProto | None, threads: int, sums_exactly: bool = False
     ) -> Runner:
-        onnxruntime = _onnxruntime()
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
-        options.add_session_config_entry("session.x64quantprecision", str(int(sums_exactly)))
-        if sums_exactly:  # or it would round the input of a product with dequantised weights
-            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # Only from its path can a model of over 2 GiB be loaded.
         held = changed or self._held
         model = held.SerializeToString() if held else str(self._path)
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = open_session(model, threads, exact=sums_exactly)
         names = [spec.name for spec in self._inputs]
 
-        shrinking, largest = onnxruntime.RunOptions(), 0
+        shrinking, largest = _onnxruntime().RunOptions(), 0
         shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
         def run(inputs: Sequence[Array]) -> list[Array]:
@@ -224,7 +217,7 @@ class OnnxSource(Source):
 
     def _perturb_weights(self, model: onnx.ModelProto, random: np.random.Generator) -> None:
         """And scales, so that a value at a tie between two levels may go either way."""
-        precision, nodes = self.precision(), _nodes_in(model.graph)
+        precision, nodes = self.precision(), nodes_in(model.graph)
         scales = {name for each in nodes if _QUANTISING.match(each.op_type) for name in each.input}
         for tensor in model.graph.initializer:
             is_moved = np.prod(tensor.dims) >= SMALLEST_WEIGHT or tensor.name in scales
@@ -242,10 +235,10 @@ class OnnxSource(Source):
         return places
 
 
-def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
-        yield from (inner for attribute in node.attribute for inner in _nodes_in(attribute.g))
+        yield from (inner for attribute in node.attribute for inner in nodes_in(attribute.g))
 
 
 def session_of(model: onnx.ModelProto, threads: int) -> Any:
@@ -256,6 +249,28 @@ def session_of(model: onnx.ModelProto, threads: int) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     serialized = model.SerializeToString()
     return onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
+
+
+def open_session(
+    model: str | bytes,
+    threads: int,
+    exact: bool = False,
+    library: Path | None = None,
+    optimises: bool = True,
+) -> Any:
+    """If `exact`, it takes none of the shortcuts that `OnnxSource.reference` names."""
+    onnxruntime = _onnxruntime()
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    if exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if library:
+        options.register_custom_ops_library(str(library))
+    if not optimises:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _onnxruntime() -> Any:
@@ -280,5 +295,5 @@ def _without_weights(graph: onnx.GraphProto) -> onnx.GraphProto:
 
 
 def _accuracy_levels(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
-    attributes = (each for node in _nodes_in(graph) for each in node.attribute)
+    attributes = (each for node in nodes_in(graph) for each in node.attribute)
     return [each for each in attributes if each.name == "accuracy_level" and each.i > 1]

@@ -32,6 +32,7 @@ class Blockers:
     def __init__(self) -> None:
         self._errors: dict[str, Exception] = {}
         self._titles: list[str] = []
+        self._causes: dict[str, str] = {}  # by the titles of the model's own nodes
 
     @property
     def is_outermost(self) -> bool:
@@ -57,6 +58,7 @@ class Blockers:
         # Formulas as a user would write them, and not as TVM prints them.
         cause = re.sub(r"\bT\.(?=\w+\()", "", re.sub(r"T\.int64\((-?\d+)\)", r"\1", cause))
         self._errors.setdefault(": ".join([*self._titles * titled, cause]), error)
+        self._causes |= dict.fromkeys(self._titles[:1] * titled, cause)
 
     def raise_any(self) -> None:
         if not self._errors:
@@ -65,7 +67,8 @@ class Blockers:
         if lines[MOST_LISTED:]:
             lines[MOST_LISTED:] = [f"and {len(lines) - MOST_LISTED} more"]
         kind = UnsupportedError if isinstance(errors[0], UnsupportedError) else ValueError
-        raise kind("\n".join(lines)) from errors[0]
+        (error := kind("\n".join(lines))).causes = self._causes  # type: ignore[attr-defined]
+        raise error from errors[0]
 
 
 def stand_ins(proto: Any, opset: int, inputs: Sequence[Value]) -> list[Value]:

@@ -40,7 +40,7 @@ from . import (  # noqa: F401 (they register the converters)
     windows,
 )
 from .blockers import BlockedError, Blockers, stand_ins
-from .extents import within
+from .extents import is_ranged, within
 from .formulas import as_tensor
 from .node import (
     CONVERTERS,
@@ -52,7 +52,7 @@ from .node import (
     operator_of,
     schema_of,
 )
-from .tensors import INTEGERS, UnsupportedError, dtype, expression, is_known, known_if_empty
+from .tensors import INTEGERS, UnsupportedError, dtype, expression, is_known, known_if_empty, shape
 
 # The arithmetic that models do on shapes and indices, for which onnx's NumPy code is used. The
 # converters of operators that only move elements take constants themselves.
@@ -66,14 +66,17 @@ MAX_CALL_DEPTH = 50
 
 
 def import_model(
-    model: Any, shapes: Mapping[str, Sequence[Any]], ranges: Mapping[Any, Range]
+    model: Any,
+    shapes: Mapping[str, Sequence[Any]],
+    ranges: Mapping[Any, Range],
+    only_ranges: bool = False,
 ) -> Any:
     """`main` takes the inputs that are not initializers, and gives the outputs, in their order.
 
-    An extent in `shapes` is an int, or a formula of the variables in `ranges`.
+    An extent in `shapes` is an int, or a formula of the variables in `ranges`. With
+    `only_ranges`, a node is refused if the data decides the size of its result.
     """
-    functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
-    scope = Scope(ChainMap(), _opsets_of(model), functions, blockers := Blockers())
+    scope = _scope_of(model, blockers := Blockers(), only_ranges)
     if unknown := sorted(
         {operator_of(each) for each in model.graph.node if scope.is_unknown(each)}
     ):
@@ -112,6 +115,16 @@ def import_model(
     return module
 
 
+def is_supported(node: Any, model: Any) -> bool:
+    """Whether the importer knows its operator at all."""
+    return not _scope_of(model, Blockers()).is_unknown(node)
+
+
+def _scope_of(model: Any, blockers: Blockers, only_ranges: bool = False) -> "Scope":
+    functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+    return Scope(ChainMap(), _opsets_of(model), functions, blockers, only_ranges)
+
+
 @dataclass(frozen=True)
 class Scope:
     """The values that the nodes of one graph or function can name."""
@@ -120,6 +133,7 @@ class Scope:
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], Any]
     blockers: Blockers
+    only_ranges: bool
     depth: int = 0
 
     def is_unknown(self, proto: Any) -> bool:
@@ -141,17 +155,20 @@ class Scope:
     def _run(self, nodes: Sequence[Any], outputs: Sequence[str]) -> list[Value]:
         for proto in nodes:
             inputs, results = list[Value](), None
-            with self.blockers.inside(_title(proto), inputs):
+            with self.blockers.inside(title_of(proto), inputs):
                 inputs += [self._value(name) for name in proto.input]
                 # The model's own unknown operators are listed already, in one line.
                 if not (self.blockers.is_outermost and self.is_unknown(proto)):
-                    results = self._convert(proto, inputs)
+                    given = self._convert(proto, inputs)
+                    if self.only_ranges and not all(map(_has_ranged_shape, given)):
+                        raise UnsupportedError("the size of its result depends on the data")
+                    results = given
             if results is None:
                 results = stand_ins(proto, self._opset(proto), inputs)
             results += [NotImplemented] * (len(proto.output) - len(results))
             for place, (name, result) in enumerate(zip(proto.output, results, strict=False)):
                 # An output that the converter does not give matters only if something uses it.
-                lacking = UnsupportedError(f"{_title(proto)}: output {place} is not supported")
+                lacking = UnsupportedError(f"{title_of(proto)}: output {place} is not supported")
                 self.values[name] = lacking if result is NotImplemented else result
         return [self._value(name) for name in outputs]
 
@@ -210,11 +227,16 @@ class Scope:
         return self.opsets.get(domain_of(proto), 1)
 
 
+def _has_ranged_shape(value: Value) -> bool:
+    is_tensor = isinstance(getattr(value, "ty", None), relax.TensorType)
+    return not is_tensor or all(map(is_ranged, shape(value)))
+
+
 def _opsets_of(owner: Any) -> dict[str, int]:
     return {domain_of(opset): opset.version for opset in owner.opset_import}
 
 
-def _title(proto: Any) -> str:
+def title_of(proto: Any) -> str:
     if proto.name or not proto.output:
         return f"{proto.op_type} node {proto.name!r}"
     return f"{proto.op_type} node that gives {proto.output[0]!r}"

@@ -21,13 +21,15 @@ class DimensionError(ValueError):
         self.cause, self.unbound = cause, unbound
 
 
-def module_of(model: Any, dims: Dims) -> Any:
+def module_of(model: Any, dims: Dims, only_ranges: bool = False) -> Any:
     ranges = dimensions.ranges_in(dims)
     variables = {name: tvm.tirx.Var(dimensions.identifier(name), "int64") for name in ranges}
     if len({each.name for each in variables.values()}) < len(variables):
         raise DimensionError("the names of two ranges differ only in punctuation")
     shapes = input_shapes(model.graph, dims, variables)
-    module = import_model(model, shapes, {variables[n]: each for n, each in ranges.items()})
+    module = import_model(
+        model, shapes, {variables[n]: each for n, each in ranges.items()}, only_ranges
+    )
     # The recipe does it too, but the module must be right when it goes straight to compile_relax.
     return compute_in_float32(module)
 

@@ -5,11 +5,10 @@ import json
 import os
 import pickle
 import re
-import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,7 @@ from tunery.core.comparison import UnlinkableError
 from tunery.core.errors import InvalidError, summary_of
 from tunery.logs.log import LIBRARY_FILE
 from tunery.measure.timing import pin_threads, typical
+from tunery.measure.turns import median_seconds
 from tunery.models.onnx_files import onnx_source
 from tunery.models.source_files import SourceFile
 from tunery.models.torch_source import TorchSource
@@ -35,8 +35,6 @@ from tunery.tvm_compat.runtime import use_threads
 from tunery.workloads.tensors import Array
 
 PATHS_FILE = "paths.pickle"  # beside a library
-ROUND_SECONDS = 0.08
-PAUSE_SECONDS, MOST_PAUSES = 0.01, 30
 LONG_SECONDS = 2
 PROFILE_SECONDS = 0.15
 # What a build adds to the name of a function.
@@ -102,7 +100,7 @@ class Reference(SourceReference):
     def time(self, inputs: Sequence[Array]) -> float:
         self._perturbed.clear()
         infer = self._timed(inputs)
-        return self._checked_runs.time_of(inputs) or _median_seconds(infer)
+        return self._checked_runs.time_of(inputs) or median_seconds(infer)
 
     def cpu_seconds(self) -> float:
         return time.process_time()
@@ -143,25 +141,9 @@ class Candidate(Library):
         """As users call it, but with the inputs and the outputs on the device."""
         model = self.model
         tensors = list(map(model.tensor, model.inputs, inputs))
-        return self._checked_runs.time_of(inputs) or _median_seconds(
+        return self._checked_runs.time_of(inputs) or median_seconds(
             lambda: model.engines.run(lambda vm: (vm[model.entry](*tensors), model.device.sync()))
         )
 
     def cpu_seconds(self) -> float:
         return time.process_time()
-
-
-def _median_seconds(infer: Callable[[], object]) -> float:
-    """The first half of the runs is warm-up. It returns once idle threads have stopped spinning."""
-    times: list[float] = []
-    deadline = time.perf_counter() + ROUND_SECONDS
-    while not times or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        infer()
-        times.append(time.perf_counter() - start)
-    for _ in range(MOST_PAUSES):
-        used = time.process_time()
-        time.sleep(PAUSE_SECONDS)
-        if time.process_time() - used < PAUSE_SECONDS / 10:
-            break
-    return statistics.median(times[len(times) // 2 :])

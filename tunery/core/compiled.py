@@ -1,0 +1,34 @@
+"""What `tunery compile` reports of a model for ONNX Runtime."""
+
+from pydantic import BaseModel, Field
+
+from tunery.core.comparison import Comparison
+
+MODEL_FILE, KERNELS_FILE, REPORT_FILE = "model.onnx", "kernels.so", "tunery_report.json"
+
+
+class Race(BaseModel):
+    sizes: dict[str, int]
+    speed: float = Field(description="ONNX Runtime's time over the custom operator's.")
+    is_won: bool = Field(description="If not, ONNX Runtime's nodes serve the sizes near these.")
+
+
+class CompiledPart(BaseModel):
+    name: str
+    operators: dict[str, int] = Field(description="How many nodes of each kind it stands for.")
+    share: float = Field(description="Of the source's time.")
+    dims: dict[str, int | str]
+    job: str | None
+    races: list[Race]
+
+
+class Stayed(BaseModel):
+    reason: str
+    operators: dict[str, int]
+
+
+class CompileReport(BaseModel):
+    parts: list[CompiledPart]
+    stayed: list[Stayed]
+    comparison: Comparison | None = Field(description="Null if no part was compiled.")
+    notes: list[str] = []

@@ -1,0 +1,1 @@
+"""A model for ONNX Runtime, in which the parts that Tunery makes faster are custom operators."""
