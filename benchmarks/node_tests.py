@@ -1,7 +1,8 @@
 """Runs the onnx package's node tests through the recipe, and fails if any is silently wrong.
 
 Each test is imported and built as a user's model is, with a log that has no records, and run on
-this CPU in a child process. With `--varying`, the sizes of its inputs are given as ranges.
+this CPU in a child process. With `--varying`, the sizes of its inputs are given as ranges. With
+`--compile`, each test that ONNX Runtime passes is compiled for it, and must still pass.
 """
 
 import enum
@@ -14,6 +15,7 @@ import re
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -27,10 +29,12 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax
 from tvm.target import codegen
 
+from benchmarks.compiled_nodes import run_compiled
 from tunery.compiler.build import build_model
 from tunery.compiler.dimensions import Dims
 from tunery.compiler.onnx.tensors import UnsupportedError
 from tunery.core.results import Timing
+from tunery.custom_ops.sessions import session_of
 from tunery.logs.folder import write_log
 from tunery.logs.log import Log
 
@@ -177,6 +181,8 @@ def difference(got: Any, expected: Any, rtol: float, atol: float) -> str | None:
         return f"{got.dtype}{list(got.shape)}, not {expected.dtype}{list(expected.shape)}"
     if expected.dtype.kind in "biu":
         same = got == expected
+    elif expected.dtype.kind in "OU":
+        same = got.astype(str) == expected.astype(str)
     else:
         # onnx's own runner allows bfloat16 two units in the last place.
         rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol
@@ -185,6 +191,28 @@ def difference(got: Any, expected: Any, rtol: float, atol: float) -> str | None:
     if same.all():
         return None
     return f"{(~same).sum()} of {same.size} differ: {got[~same][:3]}, not {expected[~same][:3]}"
+
+
+def _judge_compiled(case: Any, log: Path) -> Outcome:
+    """What ONNX Runtime does not pass counts as refused."""
+    is_compiled = False
+    for given, expected in case.data_sets:
+        inputs = dict(zip((x.name for x in case.model.graph.input), _arrays(given), strict=True))
+        wanted = _arrays(expected), case.rtol, case.atol
+        try:
+            if difference(session_of(case.model).run(None, inputs), *wanted):
+                return Outcome(Verdict.REFUSED, "ONNX Runtime gives another result")
+        except Exception as error:
+            return Outcome(Verdict.REFUSED, str(error)[:100])
+        try:
+            got, is_compiled = run_compiled(
+                case.model, inputs, _fixed_dims(case.model, inputs), log
+            )
+        except Exception as error:
+            return Outcome(Verdict.FAILED, f"{type(error).__name__}: {str(error).strip()[:300]}")
+        if text := difference(got, *wanted):
+            return Outcome(Verdict.WRONG, text)
+    return Outcome(Verdict.RIGHT, "compiled" * is_compiled)
 
 
 def _judge(case: Any, bound: set[str], log: Path, varying: bool = False) -> Outcome:
@@ -210,10 +238,10 @@ def _evaluator_agrees(case: Any, model: Any, inputs: dict[str, Any], got: list[A
     return difference(got, evaluated, case.rtol, case.atol) is None
 
 
-def _in_child(case: Any, bound: set[str], log: Path, seconds: float, varying: bool) -> Outcome:
+def _in_child(seconds: float, judge: Callable[..., Outcome], *arguments: Any) -> Outcome:
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: writer.send(_judge(case, bound, log, varying)))
+    child = context.Process(target=lambda: writer.send(judge(*arguments)))
     child.start()
     writer.close()
     try:
@@ -246,9 +274,9 @@ def _shape_inputs(case: Any) -> set[str]:
 
 def _run(case: Any, original: Any, log: Path, seconds: float, varying: bool) -> Result:
     """`original` is the test of one node, of which `case` may be the expansion."""
-    first = second = _in_child(case, set(), log, seconds, varying)
+    first = second = _in_child(seconds, _judge, case, set(), log, varying)
     if (varying or first.verdict == Verdict.REFUSED) and (bound := _shape_inputs(original)):
-        second = _in_child(case, bound, log, seconds, varying)
+        second = _in_child(seconds, _judge, case, bound, log, varying)
     return Result(_is_plain(case), first, second)
 
 
@@ -278,6 +306,7 @@ def main(
     seed: int = 0,
     skip_passed: Annotated[bool, typer.Option(help="Keep the passes in the results file.")] = False,
     varying: Annotated[bool, typer.Option(help="Give the inputs' sizes as ranges.")] = False,
+    compile: Annotated[bool, typer.Option(help="Run them inside ONNX Runtime.")] = False,
     each_operator: Annotated[bool, typer.Option(help="Run one test of each operator.")] = False,
     results: Path | None = None,
     seconds: Annotated[float, typer.Option(help="The time limit of a test.")] = 120,
@@ -292,7 +321,9 @@ def main(
         plain = [n for n in names if "_expanded" not in n and _is_plain(cases[n])]
         random.Random(seed).shuffle(plain)
         names = sorted({cases[n].model.graph.node[-1].op_type: n for n in plain}.values())
-    results = results or Path(f"build/bench/node_tests{'_varying' * varying}.jsonl")
+    results = results or Path(
+        f"build/bench/node_tests{'_varying' * varying}{'_ort' * compile}.jsonl"
+    )
     if 0 < sample < len(names):
         names = sorted(random.Random(seed).sample(names, sample))
     earlier, found = _read(results) if skip_passed else {}, []
@@ -306,14 +337,18 @@ def main(
             result = earlier.get(name)
             if not result or result.with_constants.verdict != Verdict.RIGHT:
                 original = cases.get(name.partition("_expanded")[0], cases[name])
-                result = _run(cases[name], original, log, seconds, varying)
+                if compile:
+                    outcome = _in_child(seconds, _judge_compiled, cases[name], log)
+                    result = Result(_is_plain(cases[name]), outcome, outcome)
+                else:
+                    result = _run(cases[name], original, log, seconds, varying)
                 file.write(json.dumps([name, *result]) + "\n")
             if result.with_constants.verdict != Verdict.RIGHT:
                 typer.echo(f"{name}: {': '.join(result.with_constants)}")
             found.append(result)
     _print_table(found)
     right = [result.with_constants.verdict == Verdict.RIGHT for result in found if result.is_plain]
-    is_whole = len(names) == len(cases) and not varying
+    is_whole = len(names) == len(cases) and not varying and not compile
     too_few = is_whole and sum(right) < REQUIRED_SHARE * len(right)
     wrong = any(Verdict.WRONG in (r.as_given.verdict, r.with_constants.verdict) for r in found)
     raise typer.Exit(int(wrong or too_few))

@@ -68,3 +68,12 @@ def test_a_model(tmp_path):
     build = [sys.executable, "-I", log / "build_model.py", model, tmp_path / "small.so"]
     subprocess.run(build, check=True)
     assert (tmp_path / "small.so").stat().st_size
+
+
+def test_a_model_for_onnx_runtime(tmp_path):
+    onnx.save(small.onnx_model(), model := tmp_path / "small.onnx")
+    words = "--dim", "batch=1..4", "--trials", 0, "--no-race", "--json", "--out", tmp_path / "out"
+    result = tunery(tmp_path, "compile", model, *words)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["parts"] and report["comparison"]["outcome"] == "agrees"

@@ -14,11 +14,13 @@ from urllib.parse import quote
 from tunery.backends.targets import named_target
 from tunery.compiler.check.inputs import Files, paths_in
 from tunery.core.comparison import Comparison
+from tunery.core.compiled import REPORT_FILE, CompileReport
 from tunery.core.connection import Connection
 from tunery.core.errors import InvalidError, TuneryError
 from tunery.core.jobs import Job, JobState
 from tunery.core.problems import validated
 from tunery.core.targets import HOST_CPU, TargetSpec, target_text
+from tunery.custom_ops.folders import check_folder, side_files, write_folder
 from tunery.imports.folder import read_folder
 from tunery.imports.report import ImportReport
 from tunery.job_request import Budget, JobRequest
@@ -208,6 +210,38 @@ class Client:
                 return build(self._module_of(model, job), folder, check=check, inputs=inputs)
             except (CheckError, ValueError) as error:
                 raise error if isinstance(error, TuneryError) else TuneryError(str(error)) from None
+
+    def compile_onnx(
+        self,
+        model: FilePath,
+        folder: FilePath,
+        job: JobOrId | None = None,
+        *,
+        dims: Mapping[str, int | str] | None = None,
+        inputs: Files = None,
+        trials: int | None = None,
+        seconds: float | None = None,
+    ) -> CompileReport:
+        """Upload an ONNX file, and write the folder that `tunery compile` would.
+
+        The kernels are those of `job`. Without one, the server tunes within the budget, if any.
+        """
+        check_folder(folder := Path(folder), "folder")
+        sizes = [f"{name}={size}" for name, size in checked_dims(dims or {}, "dims").items()]
+        query = {"job": job and self.wait(job).id, "dim": sizes, "name": Path(model).name}
+        uploads = (self._upload("v1/inputs", each) for each in paths_in(inputs))
+        query |= {"inputs": [json.loads(each)["id"] for each in uploads]}
+        query |= {"trials": trials, "seconds": seconds}
+        files = unzipped(self._upload("v1/compile", Path(model), query))
+        write_folder(folder, {**side_files(Path(model)), **files}, "folder")
+        return CompileReport.model_validate_json(files[REPORT_FILE])
+
+    def _upload(self, route: str, path: Path, query: dict[str, Any] | None = None) -> bytes:
+        try:
+            with path.open("rb") as file:
+                return self._server.send("POST", route, query, content=file)
+        except OSError as error:
+            raise InvalidError(f"cannot be read: {error.strerror}", str(path)) from None
 
     def coverage(self, model: "IRModule | FilePath", job: JobOrId) -> "Coverage":
         """Which functions the job has a record for, under the passes that it was tuned for."""

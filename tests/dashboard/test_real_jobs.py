@@ -258,6 +258,20 @@ def test_an_onnx_file_is_submitted(page, server, tmp_path):
     expect(card(page, COMPARISON)).to_contain_text("The built model was not checked")
 
 
+def test_a_tuned_model_is_downloaded_for_onnx_runtime(page, server, tmp_path):
+    onnx.save(small.onnx_model(), file := tmp_path / "small.onnx")
+    query = {"dim": "batch=2", "trials": 0, "check": False, "name": file.name}
+    job = server.http.post("/v1/models", params=query, content=file.read_bytes()).json()
+    page.goto(f"/#/jobs/{job['id']}?tab=apply")
+    field(page, "The model's ONNX file").set_input_files(file, timeout=PATIENCE_SECONDS * 1000)
+    with page.expect_download(timeout=PATIENCE_SECONDS * 1000) as download:
+        press(page, "Download the compiled model")
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    subprocess.run(["sh", "-c", snippet(page, "Unpack the model")], cwd=tmp_path, check=True)
+    code = snippet(page, "Open it in Python") + "\nprint(session.get_inputs()[0].name)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"ids\n"
+
+
 def test_a_model_is_compared_with_its_source(page, server, tmp_path):
     page.foreseen.append("422")
     x = np.array([0, 1, 2], "float32")

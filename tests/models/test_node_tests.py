@@ -12,7 +12,7 @@ from benchmarks.node_tests import REQUIRED_SHARE, Verdict, difference
 
 pytestmark = pytest.mark.slow
 
-SAMPLE, VARYING_SAMPLE = 150, 100
+SAMPLE, VARYING_SAMPLE, COMPILED_SAMPLE = 150, 100, 40
 
 
 def run(folder, *options):
@@ -37,6 +37,13 @@ def test_a_sample_has_nothing_silently_wrong_and_most_of_it_right(tmp_path):
     assert Verdict.FAILED not in {verdict for _, _, (verdict, _), _ in rows}, printed
     plain = [verdict == Verdict.RIGHT for _, is_plain, (verdict, _), _ in rows if is_plain]
     assert np.mean(plain) >= REQUIRED_SHARE, printed
+
+
+def test_what_onnx_runtime_passes_it_also_passes_once_compiled(tmp_path):
+    rows, printed = run(tmp_path, "--compile", f"--sample={COMPILED_SAMPLE}")
+    outcomes = [tuple(outcome) for *_, outcome in rows]
+    assert {verdict for verdict, _ in outcomes} <= {Verdict.RIGHT, Verdict.REFUSED}, printed
+    assert outcomes.count((Verdict.RIGHT, "compiled")) >= COMPILED_SAMPLE / 3
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tunery.workers.tvm_tasks import TvmTasks
 pytestmark = pytest.mark.slow
 
 # Each request to these that gets far enough loads TVM.
-SLOW = "/v1/models", "/v1/jobs/{id}/kernel"
+SLOW = "/v1/models", "/v1/compile", "/v1/jobs/{id}/kernel"
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])

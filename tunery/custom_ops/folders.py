@@ -31,15 +31,17 @@ def side_files(source: Path) -> dict[str, Path]:
     return found | ({"model.onnx.json": own} if own.is_file() else {})
 
 
-def check_folder(out: Path) -> None:
+def check_folder(out: Path, field: str = "--out") -> None:
     """Refuse one in which the result would replace a file of the user's, such as the source."""
-    check_names(out, [MODEL_FILE, KERNELS_FILE, REPORT_FILE])
+    check_names(out, [MODEL_FILE, KERNELS_FILE, REPORT_FILE], field)
 
 
-def write_folder(out: Path, files: Mapping[str, Path]) -> None:
+def write_folder(out: Path, files: Mapping[str, Path | bytes], field: str = "--out") -> None:
     """A name may have one folder in it. The model comes last."""
     folders = defaultdict[Path, dict[str, bytes]](dict)
-    for name, path in files.items():
-        folders[(out / name).parent][Path(name).name] = path.read_bytes()
+    for name, file in files.items():
+        folders[(out / name).parent][Path(name).name] = (
+            file.read_bytes() if isinstance(file, Path) else file
+        )
     for folder in sorted(folders, reverse=True):
-        write_log(folder, folders[folder])
+        write_log(folder, folders[folder], field)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tvm
-from tvm import relax, tirx
+import tvm_ffi
+from tvm import IRModule, relax, tirx
 from tvm.support import cc
 from tvm_ffi import libinfo
 
@@ -65,8 +66,7 @@ def compile_part(part: Part, log: Path, folder: Path) -> Compiled:
         module = with_packed_weights(module, weights.linked)
         module = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(module)
     if part.number:  # the first part's kernels keep their names, by which the cache knows them
-        own = (v.name_hint for v, f in module.functions.items() if isinstance(f, tirx.PrimFunc))
-        module = module.replace_global_vars({each: f"{part.name}_{each}" for each in own})
+        module = _with_prefix(module, part.name)
     module = relax.transform.AttachGlobalSymbol()(checked_model(module, target))
     program = Program(module, weights)
     kernels = {v: f for v, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
@@ -86,6 +86,19 @@ def compile_part(part: Part, log: Path, folder: Path) -> Compiled:
         manifest["threads"],
         executable.instructions_of(target),
     )
+
+
+def _with_prefix(module: IRModule, prefix: str) -> IRModule:
+    """So that the kernels of two parts cannot share a name."""
+    builder = relax.BlockBuilder()
+    names = {
+        variable: builder.add_func(function, f"{prefix}_{variable.name_hint}")
+        for variable, function in module.functions_items()
+        if isinstance(function, tirx.PrimFunc)
+    }
+    renaming = tvm.ir.GlobalVar, lambda each: names.get(each, each)
+    builder.add_func(tvm_ffi.structural_map(module["main"], renaming), "main")
+    return builder.get()
 
 
 def link(

@@ -20,7 +20,7 @@ from tunery.compiler.onnx.loading import input_shapes, module_of
 from tunery.compiler.onnx.tensors import DTYPES
 from tunery.custom_ops.graphs import Graph, save
 from tunery.custom_ops.parts import Part, Partition
-from tunery.custom_ops.sessions import Feed, session_of
+from tunery.custom_ops.sessions import Feed, session_of, with_fixed_draws
 
 MOST_ROUNDS, MOST_PARTS = 12, 8
 # A part with less of the source's time than this could not make the model noticeably faster.
@@ -76,6 +76,7 @@ class _Cutter:
     def __init__(self, graph: Graph, dims: Dims, feeds: Sequence[Feed]) -> None:
         self.graph, self._dims, self._feeds = graph, dims, feeds
         self.staying: dict[int, str] = {}
+        self._values: list[dict[str, Any]] = list(map(dict, feeds))
         self._imported: set[frozenset[int]] = set()
         self._used = graph.needed_for(graph.outputs, range(len(graph.nodes)))
         for place, node in ((place, graph.nodes[place]) for place in self._used):
@@ -168,13 +169,16 @@ class _Cutter:
         return found
 
     def _values_of(self, names: Collection[str]) -> Values:
+        """The runs draw alike each time, so that values from several runs go together."""
         graph = self.graph
-        if not (wanted := sorted(set(names) - graph.inputs.keys())):
-            return self._feeds
-        outputs = (onnx.ValueInfoProto(name=name) for name in wanted)
-        model = graph.model_of(graph.nodes, graph.inputs.values(), outputs)
-        session = session_of(model, optimises=False)
-        return [x | dict(zip(wanted, session.run(wanted, x), strict=True)) for x in self._feeds]
+        if wanted := sorted(set(names) - self._values[0].keys()):
+            nodes = [graph.nodes[at] for at in sorted(graph.needed_for(wanted, self._used))]
+            outputs = (onnx.ValueInfoProto(name=name) for name in wanted)
+            with_fixed_draws(model := graph.model_of(nodes, graph.inputs.values(), outputs))
+            session = session_of(model, optimises=False)
+            for feed, values in zip(self._feeds, self._values, strict=True):
+                values.update(zip(wanted, session.run(wanted, feed), strict=True))
+        return self._values
 
     def _at_edges(self, members: Sequence[int], names: Sequence[str], values: Values) -> Any:
         """The nodes that would take or give what a custom operator cannot."""

@@ -4,7 +4,7 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from tunery.core.version import __version__
-from tunery.service import info_routes, job_routes, log_routes, upload_routes
+from tunery.service import compile_routes, info_routes, job_routes, log_routes, upload_routes
 from tunery.service.access import Gate
 from tunery.service.context import Service
 from tunery.service.dashboard import routes as dashboard_routes
@@ -32,7 +32,14 @@ def create_app(service: Service, token: str | None, read_token: str | None = Non
     app.state.metrics = Metrics(service.store)
     app.add_middleware(Timed, metrics=app.state.metrics)
     install_handlers(app)
-    for routes in (job_routes, upload_routes, log_routes, info_routes, dashboard_routes):
+    for routes in (
+        job_routes,
+        upload_routes,
+        compile_routes,
+        log_routes,
+        info_routes,
+        dashboard_routes,
+    ):
         app.include_router(routes.router)
     serve_files(app)
     return app

@@ -33,12 +33,20 @@ from tunery.workloads.model import MAX_MODEL_BYTES, MaxError, Name
 
 BODY_LIMITS = {
     "/v1/models": MAX_MODEL_BYTES,
+    "/v1/compile": MAX_MODEL_BYTES,
     "/v1/inputs": MAX_MODEL_BYTES,
     "/v1/imports": MAX_BYTES,
 }
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 FILE_BODY = {"requestBody": {"required": True, "content": _BYTES}}
 UploadId = Annotated[str, Field(max_length=64)]
+Dimensions = Annotated[
+    list[str] | None, Query(max_length=100, description="Such as batch=1 or seq=1..512.")
+]
+Examples = Annotated[
+    list[UploadId] | None,
+    Query(max_length=MOST_EXAMPLES, description="An id from /v1/inputs, for each example."),
+]
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -57,9 +65,7 @@ async def submit_model(
     service: Current,
     request: Request,
     response: Response,
-    dim: Annotated[
-        list[str] | None, Query(max_length=100, description="Such as batch=1 or seq=1..512.")
-    ] = None,
+    dim: Dimensions = None,
     name: Name = "model",
     target: str = HOST_CPU,
     trials: TrialCount | None = None,
@@ -71,10 +77,7 @@ async def submit_model(
     prepack: Annotated[bool, Query(description="False gives a log for compile_relax.")] = True,
     retune: Annotated[bool, Query(description="Search on for functions with a record.")] = False,
     check: Annotated[bool, Query(description="End by comparing the built model with it.")] = True,
-    inputs: Annotated[
-        list[UploadId] | None,
-        Query(max_length=MOST_EXAMPLES, description="An id from /v1/inputs, for each example."),
-    ] = None,
+    inputs: Examples = None,
     max_error: Annotated[
         MaxError | None, Query(description="Allows lower precision, within this relative error.")
     ] = None,
@@ -88,31 +91,27 @@ async def submit_model(
 
     def submit(file: IO[bytes]) -> Job:
         files = [(Role.MODEL, file)] if check else []
-        for upload_id, example in zip(inputs or (), examples, strict=True):
-            if not service.store.uploads.copy(upload_id, Role.INPUTS, example):
-                raise InvalidError("there is no such upload; each is kept for an hour", "inputs")
-            if sum(each.tell() for each in examples) > MOST_EXAMPLE_BYTES:
-                raise InvalidError(f"they are past {readable_size(MOST_EXAMPLE_BYTES)}", "inputs")
-            files.append((Role.INPUTS, example))
+        copy_examples(service, inputs or [], examples)
+        files += ((Role.INPUTS, each) for each in examples)
         limits = Budget(trials=trials, seconds=seconds)
-        model = service.tvm_tasks.read_onnx(_path_of(file), name, parsed, options, False, limits)
+        model = service.tvm_tasks.read_onnx(path_of(file), name, parsed, options, False, limits)
         job_request = JobRequest.model_validate({"workload": model, "target": parsed, **budget})
         job = _submit_with(service.store, job_request, idempotency_key, files)
         return accepted(service, job, response)
 
     with contextlib.ExitStack() as stack:
         examples = [stack.enter_context(tempfile.TemporaryFile()) for _ in inputs or ()]
-        paths = list(map(_path_of, examples))
+        paths = list(map(path_of, examples))
         options = ModelOptions(dims, prepack, retune, paths, max_error=max_error)
         options.check_max_error("max_error", is_onnx=True)
-        async with _received(service, request) as file:
+        async with received(service, request) as file:
             return await run_in_threadpool(submit, file)
 
 
 @router.post("/inputs", status_code=201, responses=REFUSALS, openapi_extra=FILE_BODY)
 async def upload_inputs(service: Current, request: Request) -> Upload:
-    """Keep an .npz file of a model's inputs for an hour, for `/v1/models` to name."""
-    async with _received(service, request) as file:
+    """Keep an .npz file of a model's inputs for an hour, for a later request to name."""
+    async with received(service, request) as file:
         if not zipfile.is_zipfile(file):
             raise InvalidError("is not an .npz file, as numpy.savez writes it", "inputs")
         await run_in_threadpool(service.store.uploads.sweep)
@@ -127,15 +126,23 @@ async def import_records(
 ) -> ImportReport:
     """Store the records of a zipped MetaSchedule work folder, unverified, to seed searches."""
     parsed = named_target(target) if target else None
-    async with _received(service, request) as file:
+    async with received(service, request) as file:
         folder = await run_in_threadpool(read_zip, file, "body")
         return await run_in_threadpool(
             importer.import_folder, service.tvm_tasks, service.store, folder, parsed
         )
 
 
+def copy_examples(service: Service, uploads: list[str], examples: list[IO[bytes]]) -> None:
+    for upload_id, example in zip(uploads, examples, strict=True):
+        if not service.store.uploads.copy(upload_id, Role.INPUTS, example):
+            raise InvalidError("there is no such upload; each is kept for an hour", "inputs")
+        if sum(each.tell() for each in examples) > MOST_EXAMPLE_BYTES:
+            raise InvalidError(f"they are past {readable_size(MOST_EXAMPLE_BYTES)}", "inputs")
+
+
 @contextlib.asynccontextmanager
-async def _received(service: Service, request: Request) -> AsyncIterator[IO[bytes]]:
+async def received(service: Service, request: Request) -> AsyncIterator[IO[bytes]]:
     """The body, in a file with no name, which not even a crash can leave behind."""
     if request.headers.get("Content-Type", "").lower().startswith("multipart/"):
         raise InvalidError("send the file itself, as curl --data-binary does", "Content-Type")
@@ -146,7 +153,7 @@ async def _received(service: Service, request: Request) -> AsyncIterator[IO[byte
         yield file
 
 
-def _path_of(file: IO[bytes]) -> Path:
+def path_of(file: IO[bytes]) -> Path:
     return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 

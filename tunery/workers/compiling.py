@@ -4,6 +4,7 @@ The model is cut into parts. Each is tuned as a model of its own, compiled, and 
 own nodes. The parts that win are linked into one library, and the result is checked and timed.
 """
 
+import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -60,6 +61,7 @@ class Order:
     is_local: bool = True
     checks: bool = True
     races: bool = True  # if not, every part is kept
+    tuned: tuple[Job, Log] | None = None  # with these, no part gets a job of its own
 
 
 class _Entry(NamedTuple):
@@ -103,6 +105,8 @@ class _Compilation:
             raise InvalidError(f"it cannot be read: {error}", order.name) from None
         self._staying = dict(self._partition.staying)
         if self._options.max_error and self._staying:
+            if order.tuned:
+                raise InvalidError("its precisions are for a model that is compiled whole", "job")
             self._options = replace(self._options, max_error=None)
             self._notes.append("Precision is lowered only in a model that is compiled whole.")
 
@@ -157,10 +161,9 @@ class _Compilation:
     def _leave(self, part: Part, reason: str) -> None:
         self._staying |= dict.fromkeys(self._partition.operators.keys() & part.nodes, reason)
 
-    def _entry_of(self, part: Part, share: float) -> _Entry:
+    def _tuned(self, part: Part, title: str, share: float) -> tuple[Job, Log]:
         """`share` is the part's, of what is left of the budget."""
-        order, is_whole = self._order, not self._partition.staying
-        title, budget = order.name if is_whole else f"{order.name} {part.name}", self._budget
+        order, budget = self._order, self._budget
         seconds, trials = budget.time_limit(for_a_model=True), budget.trials
         if seconds:
             left = seconds * (1 - RACES_SHARE) - (time.monotonic() - self._start)
@@ -175,11 +178,16 @@ class _Compilation:
             request = validated(
                 JobRequest, {**order.request, **own.model_dump(), "workload": model}
             )
-            job, log = self._tune(request, part.file)
+            return self._tune(request, part.file)
         except TuneryError as error:
             if options.max_error and isinstance(error, InvalidError):
                 raise
             raise _LeftError(f"their tuning failed: {error}") from None
+
+    def _entry_of(self, part: Part, share: float) -> _Entry:
+        order = self._order
+        title = f"{order.name} {part.name}" if self._partition.staying else order.name
+        job, log = order.tuned or self._tuned(part, title, share)
         self._say(f"Compiling {title}")
         compiled = self._call(
             custom_ops.compile_part, part, unpack(log, part.file.with_name("log"))
@@ -199,7 +207,10 @@ class _Compilation:
         """Write the model with these parts, and compare it with its source."""
         pairs = [(each.part, each.compiled) for each in entries]
         tables = {each.part.name: each.table for each in entries}
-        self._call(custom_ops.write, self._file, pairs, tables, self.out)
+        try:
+            self._call(custom_ops.write, self._file, pairs, tables, self.out)
+        except ChildError as error:
+            raise TuneryError(f"the result cannot be written: {error}") from None
         if not entries:
             return None
         options, is_whole = self._options, not self._partition.staying
@@ -216,6 +227,10 @@ class _Compilation:
                 self._say("Timing both")
                 given = self._partition.examples, self._threads
                 found.sizes = self._call(custom_ops.timed, self._file, self.out, *given)
+                times = ((each.latency_s, each.source_latency_s) for each in found.sizes)
+                means = map(statistics.geometric_mean, zip(*times, strict=True))
+                found.latency_s, found.source_latency_s = means
+                found.sizes = [each for each in found.sizes if each.sizes]
         except ChildError as error:
             return Comparison(outcome=Outcome.FAILED, reason=f"it could not be run: {error}"[:2000])
         return found

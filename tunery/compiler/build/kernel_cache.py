@@ -37,7 +37,7 @@ def compiled_apart(
 
 
 def compile_to(files: Mapping[Path, Any], target: Target, options: Mapping[str, Any]) -> None:
-    """Write each function's or module's code to its file, in the format that the file's suffix names."""
+    """Write each function's or module's code to its file, in the format that its suffix names."""
 
     def write(path: Path, function: Any) -> None:
         is_one = isinstance(function, tirx.PrimFunc)

@@ -25,6 +25,7 @@ from .tensors import (
     compute,
     dtype,
     elementwise,
+    is_known,
     rank,
     reshape,
     scalar,
@@ -177,6 +178,9 @@ def _conv_transpose(node: Node) -> Tensor:
         last = (w.extent - 1) * w.stride + w.span + e - w.before - w.after - 1
         for fits in w.extent >= 1, last >= 0:
             require(fits, f"the extent {w.extent} leaves no result")
+    is_dense = groups == 1 and all(w.has_fixed_padding and w.dilation == 1 for w in windows)
+    if is_dense and is_known(weights) and any(w.stride > 1 for w in windows):
+        return _with_bias(_by_phases(x, weights, pairs), node.optional(2))
     usual = all(
         w.has_fixed_padding and w.dilation == 1 and max(w.before, w.after) < w.size and e < w.stride
         for w, e in pairs
@@ -206,6 +210,35 @@ def _conv_transpose(node: Node) -> Tensor:
     operator = getattr(relax.op.nn, f"conv{len(windows)}d")
     result = call(operator, x, weights, groups=groups, dilation=[w.dilation for w in windows])
     return _with_bias(result, node.optional(2))
+
+
+def _by_phases(x: Tensor, weights: Any, pairs: Sequence[tuple[Window, int]]) -> Tensor:
+    """A transposed convolution as an ordinary one, which multiplies no zeros between the inputs.
+
+    That has filters for each place within a stride, whose results are then interleaved. Each pair
+    has a window and its output padding.
+    """
+    inputs, outputs, count = *weights.shape[:2], len(pairs)
+    taps = [-(-(w.size + max(extra - w.after, 0)) // w.stride) for w, extra in pairs]
+    strides, sizes = [w.stride for w, _ in pairs], weights.shape[2:]
+    gaps = [(0, n * stride - size) for n, stride, size in zip(taps, strides, sizes, strict=True)]
+    split = np.pad(weights, [(0, 0), (0, 0), *gaps]).reshape(
+        inputs, outputs, *(each for pair in zip(taps, strides, strict=True) for each in pair)
+    )
+    tap_axes = range(2, 2 + 2 * count, 2)
+    filters = np.flip(split, tuple(tap_axes)).transpose(*(a + 1 for a in tap_axes), 1, 0, *tap_axes)
+    operator, padding = getattr(relax.op.nn, f"conv{count}d"), [n - 1 for n in taps] * 2
+    phases = call(operator, x, filters.reshape(-1, inputs, *taps).copy(), padding=padding)
+
+    def element(at: list[Any], data: Any) -> Any:
+        places, phase = [i + w.before for i, (w, _) in zip(at[2:], pairs, strict=True)], long(0)
+        for place, stride in zip(places, strides, strict=True):
+            phase = phase * stride + place % stride
+        steps = (place // stride for place, stride in zip(places, strides, strict=True))
+        return data(at[0], phase * outputs + at[1], *steps)
+
+    extents = [(w.extent - 1) * w.stride + w.size + e - w.before - w.after for w, e in pairs]
+    return compute("interleave", [shape(x)[0], outputs, *extents], element, phases)
 
 
 def _pool(

@@ -71,7 +71,7 @@ def _feeds(source: OnnxSource, examples: Sequence[Path], threads: int) -> list[F
     # The middle of the list comes first, since the first inputs stand for the usual ones.
     sizes = list({tuple(x.values()): x for x in (*samples_of(ranges), *tops)}.values()) or [{}]
     sizes.insert(0, sizes.pop(len(sizes) // 2))
-    drawn = [reference.random_inputs(each) for each in sizes] if ranges or not sets else []
+    drawn = [reference.random_inputs(each) for each in sizes]
     sets += (each for each in drawn if not isinstance(each, str))
     if not sets:
         raise ValueError(drawn[0])

@@ -62,7 +62,7 @@ export async function isBareTir(file) {
   }
 }
 
-function checkSize(file, limit, field = "file") {
+export function checkSize(file, limit, field = "file") {
   if (file.size > limit)
     throw refusal(field, `The file is larger than the limit of ${limit / 2 ** 20} MiB.`);
 }

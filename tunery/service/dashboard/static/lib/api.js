@@ -44,8 +44,9 @@ export const post = (path, body, type = "application/json") =>
   get(path, { method: "POST", body, headers: { "Content-Type": type } });
 
 /** Through a script, since a link cannot carry the token. */
-export async function download(path, name) {
-  const href = URL.createObjectURL(await call(path, (response) => response.blob()));
+export async function download(path, name, body) {
+  const sending = body && { method: "POST", body };
+  const href = URL.createObjectURL(await call(path, (response) => response.blob(), sending));
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -1,6 +1,7 @@
 // A job, a model's job, or one function of a model.
 import { Compare } from "../job/compare.js";
 import { Comparison } from "../job/comparison.js";
+import { Compiled } from "../job/compiled.js";
 import { Functions } from "../job/functions.js";
 import { Apply, Kernel } from "../job/kernel.js";
 import { byRule, loadPoints, scaleOf, winnerOf } from "../job/points.js";
@@ -59,11 +60,14 @@ function Found({ job, part, query, details, points, error }) {
   const best = part ?? job.best;
   const winner = useMemo(() => details && winnerOf(best, details, trials), [best, details, trials]);
   const given = { job, best, winner, query, details, rules, scale, trials, isLive: isLive(job) };
+  const { may_guess: isOnCpu, name } = job.workload;
+  const isForOnnxRuntime = isOnCpu && details?.snippet && /\.onnx$|^model$/i.test(name);
   const views = {
     search: () => html`<${Search} ...${given} />`,
     code: () => html`<${Kernel} ...${given} />`,
     compare: () => html`<${Compare} ...${given} />`,
-    apply: () => html`<${Apply} job=${job} snippet=${details.snippet} />`,
+    apply: () => html`${isForOnnxRuntime && html`<${Compiled} job=${job} />`}
+      <${Apply} job=${job} snippet=${details.snippet} />`,
     functions: () => html`<${Functions} job=${job} />`,
     time: () => html`<div class="columns">
       <${TimeSplit} job=${job} split=${details.time_split} />

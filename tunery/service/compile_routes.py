@@ -1,0 +1,112 @@
+"""The route that gives a model for ONNX Runtime, as `tunery compile` writes it."""
+
+import contextlib
+import io
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from tunery.core.errors import InvalidError, TuneryError
+from tunery.core.jobs import Job
+from tunery.job_request import JobRequest, Seconds, TrialCount
+from tunery.models.options import ModelOptions, parse_dims
+from tunery.service.context import Current, Service
+from tunery.service.errors import documented
+from tunery.service.job_routes import REFUSALS
+from tunery.service.upload_routes import (
+    FILE_BODY,
+    Dimensions,
+    Examples,
+    copy_examples,
+    path_of,
+    received,
+)
+from tunery.workers.compiling import Log, Order, compile_model
+from tunery.workloads.model import Name
+
+POLL_SECONDS = 0.5
+# How long a part's job may wait for a worker, beyond its own budget.
+QUEUE_SECONDS = 600
+ANSWERS = {200: {"description": "The folder's files.", "content": {"application/zip": {}}}}
+
+router = APIRouter(prefix="/v1", tags=["jobs"])
+
+
+@router.post(
+    "/compile",
+    response_class=Response,
+    responses={**ANSWERS, **REFUSALS, **documented({404: "There is no such job."})},
+    openapi_extra=FILE_BODY,
+)
+async def compile_onnx(
+    service: Current,
+    request: Request,
+    job: Annotated[
+        str | None, Query(max_length=64, description="One that has tuned this model.")
+    ] = None,
+    dim: Dimensions = None,
+    inputs: Examples = None,
+    name: Name = "model",
+    trials: TrialCount | None = None,
+    seconds: Seconds | None = None,
+) -> Response:
+    """Compile an ONNX model into custom operators, and answer when it has been checked.
+
+    Without a job or a budget, its parts take the kernels that are stored, or else first guesses.
+    """
+    dims, tuned = parse_dims(dim or [], "dim"), None
+    fields: dict[str, object] = {"trials": 0 if trials is seconds else trials, "seconds": seconds}
+    max_error = None
+    if job:
+        if dims or trials is not None or seconds:
+            raise InvalidError("it has its own sizes and kernels, so give no others", "job")
+        tuned = await run_in_threadpool(_tuned_in, service, job)
+        workload, fields["target"] = tuned[0].workload, tuned[0].target
+        dims, max_error = workload["dims"], (workload.get("precision") or {}).get("max_error")
+        if max_error and not inputs:
+            raise InvalidError("the job has lowered precisions, whose error they judge", "inputs")
+
+    def compiled(file: IO[bytes]) -> bytes:
+        with contextlib.ExitStack() as stack:
+            examples = [stack.enter_context(tempfile.TemporaryFile()) for _ in inputs or ()]
+            copy_examples(service, inputs or [], examples)
+            options = ModelOptions(dims, inputs=list(map(path_of, examples)), max_error=max_error)
+            order = Order(path_of(file), name, options, fields, is_local=False, tuned=tuned)
+            folder, archive = Path(stack.enter_context(tempfile.TemporaryDirectory())), io.BytesIO()
+            _, files = compile_model(
+                service.tvm_tasks, order, lambda asked, _: _tune(service, asked), folder, str
+            )
+            with zipfile.ZipFile(archive, "w") as writer:  # weights hardly shrink
+                for own, path in files.items():
+                    writer.write(path, own)
+            return archive.getvalue()
+
+    async with received(service, request) as file:
+        content = await run_in_threadpool(compiled, file)
+    headers = {"Content-Disposition": 'attachment; filename="tunery-model.zip"'}
+    return Response(content, headers=headers, media_type="application/zip")
+
+
+def _tuned_in(service: Service, job_id: str) -> tuple[Job, Log]:
+    job, records = service.store.jobs.get(job_id), service.store.records
+    if job.workload.get("op") != "model" or not job.is_usable:
+        raise InvalidError(f"job {job.id} has no kernels for a model", "job")
+    return job, records.log(records.of_jobs([job.id], 1)).files()
+
+
+def _tune(service: Service, request: JobRequest) -> tuple[Job, Log]:
+    job = service.store.jobs.submit(request)
+    service.job_queued()
+    deadline = time.monotonic() + (request.seconds or 0) + QUEUE_SECONDS
+    while not (job := service.store.jobs.get(job.id)).state.finished:
+        if time.monotonic() > deadline:
+            service.store.jobs.cancel(job.id)
+        time.sleep(POLL_SECONDS)
+    if not job.is_usable:
+        raise TuneryError(job.failure or f"job {job.id} is {job.state}")
+    return _tuned_in(service, job.id)
