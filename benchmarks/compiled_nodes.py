@@ -1,4 +1,4 @@
-"""Runs a node test through the steps of `tunery compile`, with no race and no check to drop a part."""
+"""Runs a node test through `tunery compile`, with no race or check to drop a part."""
 
 import tempfile
 from pathlib import Path

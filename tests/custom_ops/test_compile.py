@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 from onnx import helper
 from onnx.helper import make_node as node
@@ -86,9 +87,9 @@ def test_eight_callers_share_a_session_and_only_its_own_threads_run(encoder, thr
     options, source = options_for(encoder / "out"), session_of(encoder / "source.onnx")
     options.intra_op_num_threads = threads
     session = session_in(encoder / "out", options)
-    before = len(os.listdir("/proc/self/task"))
+    before = psutil.Process().num_threads()
     assert_agrees(session, source, tokens(4, 64))
-    assert len(os.listdir("/proc/self/task")) <= before
+    assert psutil.Process().num_threads() <= before
 
     def call(seed):
         assert_agrees(session, source, tokens(1 + seed % 5, 1 + seed * 7 % 64, seed))
@@ -145,7 +146,7 @@ def voice():
     nodes = [
         node("MatMul", ["x", "first"], ["encoded"]),
         node("Sigmoid", ["encoded"], ["gates"]),
-        node("RandomNormalLike", ["gates"], ["noise"], scale=0.1),
+        node("RandomNormalLike", ["gates"], ["noise"], scale=0.1, seed=5.0),
         node("Add", ["gates", "noise"], ["noisy"]),
         node("Greater", ["x", "zero"], ["positive"]),
         node("Gather", ["positive", "origin"], ["chosen"], axis=1),
@@ -182,7 +183,6 @@ def test_what_cannot_be_compiled_stays_and_the_examples_give_the_sizes(encoder, 
         session_in(encoder / "out", options), session_of(encoder / "source.onnx"), tokens(2, 9)
     )
     for length in (3, 100, 300):
-        onnxruntime.set_seed(5)
         ours, theirs = session_in(out, options), session_of(source)
         assert_agrees(ours, theirs, feed := {"x": floats(length, 256)})
     assert not np.array_equal(ours.run(None, feed)[0], ours.run(None, feed)[0])
@@ -215,11 +215,11 @@ def test_a_model_of_fixed_sizes_holds_its_weights_once(tmp_path):
 
 def test_a_model_with_nothing_to_compile_is_not_refused(tmp_path):
     feed = {"x": np.array(["a", "B"], object)}
-    model = small.graph([node("StringNormalizer", ["x"], ["y"], case_change_action="UPPER")], feed)
+    model = small.graph([node("Concat", ["x", "x"], ["y"], axis=0)], feed)
     onnx.save(model, source := tmp_path / "source.onnx")
     report = compile_file(source, tmp_path / "out", "--race")
-    assert not report["parts"] and report["stayed"][0]["operators"] == {"StringNormalizer": 1}
-    assert list(session_in(tmp_path / "out").run(None, feed)[0]) == ["A", "B"]
+    assert not report["parts"] and report["stayed"][0]["operators"] == {"Concat": 1}
+    assert list(session_in(tmp_path / "out").run(None, feed)[0]) == ["a", "B"] * 2
 
 
 @pytest.mark.parametrize(

@@ -105,10 +105,10 @@ def race(part: Part, compiled: Compiled, threads: int) -> tuple[list[Race], list
     library.link(folder / KERNELS_FILE, "race", [compiled], {})
     ours = session_of(assembled(graph, [alone], "race"), folder / KERNELS_FILE, threads)
     feeds = _loaded(part.examples, part.inputs)
-    races, table = [], []
-    for feed, (theirs, own) in zip(
-        feeds, _times(session_of(part.file, None, threads), ours, feeds), strict=True
-    ):
+    source, races, table = session_of(part.file, None, threads), [], []
+    for feed, (theirs, own) in zip(feeds, _times(source, ours, feeds), strict=True):
+        if theirs / own < MARGIN:  # to be sure, since a slow spell would lose the size for good
+            theirs, own = map(min, zip((theirs, own), *_times(source, ours, [feed]), strict=True))
         sizes = [feed[part.inputs[place]].shape[axis] for place, axis in compiled.axes]
         named = dict(zip(compiled.sizes, sizes, strict=True))
         races.append(Race(sizes=named, speed=theirs / own, is_won=theirs / own >= MARGIN))
