@@ -11,6 +11,9 @@ CLOSING_SHARE = 0.7
 # The search has this much of a time budget, however long its model takes to read and build.
 # A search over precision counts towards it.
 LEAST_SHARE = 0.25
+# But a profiled model that takes its whole budget and this long gets no search, which would bring
+# a second build and a race with it.
+LONG_WAIT_SECONDS = 45
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Allowance:
             outside_s = job.workload.get("reserved_seconds", 0)
             searched_s = (job.workload.get("precision") or {}).get("seconds", 0)
             seconds = max(job.seconds - outside_s, LEAST_SHARE * job.seconds - searched_s, 0)
+            if job.workload.get("profile") and outside_s > max(job.seconds, LONG_WAIT_SECONDS):
+                seconds = 0
             deadline = slice_start + seconds - job.seconds_used - min(reserve_s, seconds / 5)
             closing |= job.seconds_used >= CLOSING_SHARE * seconds
         left = None if job.trials is None else max(0, job.trials - job.trials_done)

@@ -174,6 +174,9 @@ class OnnxSource(Source):
             level.i = 0
         return self._runner(model, threads, sums_exactly=True)
 
+    def allows_rounding(self) -> bool:
+        return bool(_accuracy_levels(self._graph))
+
     def second_reference(self) -> Runner | None:
         """The onnx package's own evaluator, which knows only the standard's operators."""
         if any(node.domain not in ("", "ai.onnx") for node in nodes_in(self._graph)):

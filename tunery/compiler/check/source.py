@@ -78,6 +78,10 @@ class Source(ABC):
     def reference(self, threads: int, random: np.random.Generator | None = None) -> Runner:
         """Runs the model without Tunery. With `random`, its weights are perturbed."""
 
+    def allows_rounding(self) -> bool:
+        """Whether it lets operands be rounded, which only a perturbed `reference` does."""
+        return False
+
     def second_reference(self) -> Runner | None:
         """Runs the model by other code than `reference` does, if there is any."""
         return None
@@ -203,6 +207,10 @@ class Reference:
     def run_perturbed(self, inputs: Sequence[Array], seed: int) -> list[Array]:
         """With inputs that are off by a rounding error, and from seed 1 on with such weights."""
         random, precision = np.random.default_rng([seed, 1]), self._whole.precision()
+        # Moving only the inputs would show nothing of what such a source lets a library do.
+        seed += self._source.allows_rounding() or not any(
+            each.dtype.name in FLOAT_DTYPES for each in inputs
+        )
         with contextlib.suppress(Exception):  # then no error is excused
             # Kept for other inputs and sizes, since a large model takes seconds to load.
             if seed and seed not in self._perturbed:
