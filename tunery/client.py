@@ -228,10 +228,10 @@ class Client:
         """
         check_folder(folder := Path(folder), "folder")
         sizes = [f"{name}={size}" for name, size in checked_dims(dims or {}, "dims").items()]
-        query = {"job": job and self.wait(job).id, "dim": sizes, "name": Path(model).name}
+        query: dict[str, Any] = {"dim": sizes, "name": Path(model).name}
         uploads = (self._upload("v1/inputs", each) for each in paths_in(inputs))
         query |= {"inputs": [json.loads(each)["id"] for each in uploads]}
-        query |= {"trials": trials, "seconds": seconds}
+        query |= {"job": job and self.wait(job).id, "trials": trials, "seconds": seconds}
         files = unzipped(self._upload("v1/compile", Path(model), query))
         write_folder(folder, {**side_files(Path(model)), **files}, "folder")
         return CompileReport.model_validate_json(files[REPORT_FILE])

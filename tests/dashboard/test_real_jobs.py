@@ -31,7 +31,14 @@ from tests.dashboard.reading import (
 )
 from tests.models import small
 from tests.precision import networks
-from tests.support import PATIENCE_SECONDS, SMALL_MATMUL, environment, request, require_tools, wait_until
+from tests.support import (
+    PATIENCE_SECONDS,
+    SMALL_MATMUL,
+    environment,
+    request,
+    require_tools,
+    wait_until,
+)
 from tunery.workloads.catalog import OPERATORS, parse_workload
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tunery.compiler.check.onnx_source import inputs_of
+from tunery.compiler.precision.layers import inputs_of
 
 # From this version on, a weight need not be among the inputs.
 LEAST_IR_VERSION = 4

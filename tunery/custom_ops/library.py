@@ -14,6 +14,7 @@ from tvm_ffi import libinfo
 from tunery.compiler.build import build_model, executable
 from tunery.compiler.build.kernel_cache import compile_to, separable
 from tunery.compiler.build.linked_weights import LinkedWeights
+from tunery.compiler.build.log_files import manifest_of
 from tunery.compiler.build.model_checks import checked_model
 from tunery.compiler.build.packed_weights import with_packed_weights
 from tunery.compiler.dimensions import Sizes
@@ -60,7 +61,7 @@ def compile_part(part: Part, log: Path, folder: Path) -> Compiled:
     module = build_model.load_onnx(part.file, part.dims)
     plan = build_model.Plan(build_model.with_tuned_precision(module, log), log)
     folder.mkdir()
-    manifest, weights = build_model.manifest_of(log), LinkedWeights(folder)
+    manifest, weights = manifest_of(log), LinkedWeights(folder)
     target, module = tvm.target.Target(manifest["target"]), plan.lowered
     with target:
         module = with_packed_weights(module, weights.linked)

@@ -217,7 +217,7 @@ class _Cutter:
             input_shapes(source, self._dims, {name: each[end] for name, each in marks.items()})
             for end in (0, 1)
         )
-        meanings: dict[str, int | str] = {}
+        meanings: dict[str, str] = {}
         for name, value in graph.inputs.items():
             for axis, extent in enumerate(value.type.tensor_type.shape.dim):
                 if extent.dim_value <= 0:

@@ -205,6 +205,7 @@ class Program:
         ranges = [number for axis, (low, high, _) in limits for number in (*axis, low, high)]
         counts = {"inputs": self.inputs, "outputs": self.outputs, "sizes": self.ranges}
         counts |= {"extents": extents, "tensors": tensors, "steps": steps}
+        arrays: dict[str, tuple[str, Sequence[object]]]
         arrays = {"ports": ("Port", ports), "ranges": ("int64_t", ranges)}
         arrays |= {"tensor": ("Tensor", tensors), "step": ("Step", steps)}
         arrays["arguments"] = "int", arguments

@@ -18,6 +18,7 @@ from tunery.models.options import ModelOptions, parse_dims
 from tunery.service.context import Current, Service
 from tunery.service.errors import documented
 from tunery.service.job_routes import REFUSALS
+from tunery.service.log_routes import Documented
 from tunery.service.upload_routes import (
     FILE_BODY,
     Dimensions,
@@ -32,7 +33,9 @@ from tunery.workloads.model import Name
 POLL_SECONDS = 0.5
 # How long a part's job may wait for a worker, beyond its own budget.
 QUEUE_SECONDS = 600
-ANSWERS = {200: {"description": "The folder's files.", "content": {"application/zip": {}}}}
+ANSWERS: Documented = {
+    200: {"description": "The folder's files.", "content": {"application/zip": {}}}
+}
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -79,7 +82,7 @@ async def compile_onnx(
             order = Order(path_of(file), name, options, fields, is_local=False, tuned=tuned)
             folder, archive = Path(stack.enter_context(tempfile.TemporaryDirectory())), io.BytesIO()
             _, files = compile_model(
-                service.tvm_tasks, order, lambda asked, _: _tune(service, asked), folder, str
+                service.tvm_tasks, order, lambda asked, _: _tune(service, asked), folder
             )
             with zipfile.ZipFile(archive, "w") as writer:  # weights hardly shrink
                 for own, path in files.items():

@@ -133,7 +133,7 @@ async def import_records(
         )
 
 
-def copy_examples(service: Service, uploads: list[str], examples: list[IO[bytes]]) -> None:
+def copy_examples(service: Service, uploads: list[str], examples: Sequence[IO[bytes]]) -> None:
     for upload_id, example in zip(uploads, examples, strict=True):
         if not service.store.uploads.copy(upload_id, Role.INPUTS, example):
             raise InvalidError("there is no such upload; each is kept for an hour", "inputs")

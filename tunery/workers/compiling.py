@@ -73,7 +73,11 @@ class _Entry(NamedTuple):
 
 
 def compile_model(
-    tasks: TvmTasks, order: Order, tune: Tuner, folder: Path, say: Callable[[str], None]
+    tasks: TvmTasks,
+    order: Order,
+    tune: Tuner,
+    folder: Path,
+    say: Callable[[str], None] = lambda stage: None,
 ) -> tuple[CompileReport, dict[str, Path]]:
     """The report, and the result's files by name. They lie in `folder`, which must be empty."""
     compilation = _Compilation(tasks, order, tune, folder, say)
@@ -225,8 +229,8 @@ class _Compilation:
                 found = self._call(custom_ops.check, self._file, self.out, *given)
             if found.outcome != Outcome.FAILED and self._order.races:
                 self._say("Timing both")
-                given = self._partition.examples, self._threads
-                found.sizes = self._call(custom_ops.timed, self._file, self.out, *given)
+                timing = self._partition.examples, self._threads
+                found.sizes = self._call(custom_ops.timed, self._file, self.out, *timing)
                 times = ((each.latency_s, each.source_latency_s) for each in found.sizes)
                 means = map(statistics.geometric_mean, zip(*times, strict=True))
                 found.latency_s, found.source_latency_s = means

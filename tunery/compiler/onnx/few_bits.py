@@ -43,8 +43,9 @@ def _product(
 ) -> Tensor:
     """The weights' arrays have a row for each column. `data` has its codes packed in bytes."""
     words = data.view("<u4")[:, : -(-shape(x)[-1] // (32 // bits))]
-    has_zeros = zero is not None and (zero != 2 ** (bits - 1)).any()
-    weights = [words, scale, *[np.broadcast_to(zero, scale.shape)] * bool(has_zeros)]
+    weights = [words, scale]
+    if zero is not None and (zero != 2 ** (bits - 1)).any():
+        weights.append(np.broadcast_to(zero, scale.shape))
     rounds &= dtype(x) == "float32" and may_round(shape(x)[-1], bits, block)
     return tensors.stages(
         "decode_matmul",

@@ -72,7 +72,7 @@ def dequantized(levels: Tensor, scale: Tensor, zero: Tensor | None = None) -> De
     return Dequantized((Term(levels, cast(scale, "float32"), zero),))
 
 
-def as_bytes(x: Tensor | None) -> Tensor | None:
+def as_bytes(x: Tensor) -> Tensor:
     """TVM has no arithmetic on 4 bits, so only constants may have them."""
     return x.astype(dtype(x).replace("4", "8")) if is_known(x) and dtype(x) in NIBBLES else x
 

@@ -218,7 +218,7 @@ def _by_phases(x: Tensor, weights: Any, pairs: Sequence[tuple[Window, int]]) -> 
     That has filters for each place within a stride, whose results are then interleaved. Each pair
     has a window and its output padding.
     """
-    inputs, outputs, count = *weights.shape[:2], len(pairs)
+    (inputs, outputs), count = weights.shape[:2], len(pairs)
     taps = [-(-(w.size + max(extra - w.after, 0)) // w.stride) for w, extra in pairs]
     strides, sizes = [w.stride for w, _ in pairs], weights.shape[2:]
     gaps = [(0, n * stride - size) for n, stride, size in zip(taps, strides, sizes, strict=True)]

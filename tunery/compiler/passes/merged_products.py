@@ -45,7 +45,7 @@ def _form_of(graph: Graph, value: Expr, width: int) -> Any:
     if _is_constant(value):
         is_by_column = list(map(fixed, shape_of(value))) in ([], [1], [width])
         return ("constant", dtype) if is_by_column else object()
-    call = graph.values.get(value) if graph.is_private(value) else None
+    call: Any = graph.values.get(value) if graph.is_private(value) else None
     if (name := operator_of(call)) == "matmul":
         data, weights = call.args
         is_matrix = _is_constant(weights) and weights.ty.ndim == 2
@@ -74,7 +74,7 @@ class _Merger(relax.PyExprMutator):  # type: ignore[misc]
     def find_parts(self, graph: AttentionGraph) -> bool:
         self._graph, self._parts, self._wholes = graph, {}, {}
         for last in graph.values:
-            members, by_form = graph.attention_ending_in(last), defaultdict(list)
+            members, by_form = graph.attention_ending_in(last), defaultdict[Any, list[Any]](list)
             for operand in graph.inputs_of(members):
                 if width := operand.ty.ndim > 0 and fixed(shape_of(operand)[-1]):
                     form = _form_of(graph, operand, width)

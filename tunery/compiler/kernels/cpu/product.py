@@ -130,7 +130,7 @@ def product_among(function: PrimFunc, nests: Sequence[Nest]) -> Product:
 
 def _in_blocks(outline: CpuOutline) -> Product | None:
     """The product, if it has int8 on the left and codes on the right, with scales for blocks."""
-    (data, weight), depth = outline.main.factors() or (), outline.main.reduced
+    (data, weight), depth = outline.main.factors() or (None, None), outline.main.reduced
     if len(depth) != 2 or not isinstance(data, tirx.Mul) or not (parts := read_decoding(weight)):
         return None
     (block, step), levels, (code, bits, zero, scale) = depth, uncast(data.a), parts
