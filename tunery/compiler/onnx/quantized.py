@@ -20,6 +20,10 @@ from .tensors import Tensor, axis_of, cast, dtype, is_known, rank, reshape, shap
 _UINT8 = 2  # as ONNX numbers it
 # A sum of no more products of bytes than this cannot overflow 32 bits.
 LONGEST_SUM = 1 << 15
+_ENDS = te.comm_reducer(
+    lambda old, new: (tirx.min(old[0], new[0]), tirx.max(old[1], new[1])),
+    lambda *dtypes: tuple(tirx.const(0, each) for each in dtypes),
+)
 
 
 def _spread(parameter: Tensor, x: Tensor, node: Node) -> Tensor:
@@ -67,12 +71,13 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
     """The levels, the scale and the zero point that cover a tensor's range, and 0."""
 
     def build(data: Any) -> list[Any]:
-        def reduced(name: str, reducer: Any, source: Any, kept: int) -> Any:
+        def ends(name: str, lows: Any, highs: Any, kept: int) -> Any:
             def element(*at: Any) -> Any:
-                axes = [te.reduce_axis((0, n), "step") for n in list(source.shape)[kept:]]
-                return reducer(source(*at, *axes), axes) if axes else source(*at)
+                axes = [te.reduce_axis((0, n), "step") for n in list(lows.shape)[kept:]]
+                pair = lows(*at, *axes), highs(*at, *axes)
+                return _ENDS(pair, axes) if axes else pair
 
-            return te.compute(list(source.shape)[:kept], element, name)
+            return te.compute(list(lows.shape)[:kept], element, name)
 
         def step() -> Any:
             width = tirx.max(high(), nought) - tirx.min(low(), nought)
@@ -86,8 +91,7 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
 
         # Row by row first, so that threads share the work and both ends come from one pass.
         nought, rows = tirx.const(0, "float32"), max(rank(x) - 1, 0)
-        lows, highs = reduced("lows", te.min, data, rows), reduced("highs", te.max, data, rows)
-        low, high = reduced("low", te.min, lows, 0), reduced("high", te.max, highs, 0)
+        low, high = ends("ends", *ends("row_ends", data, data, rows), 0)
         scale = te.compute([], step, "scale")
         zero = te.compute([], origin, "zero")
         return [scale, zero, te.compute(data.shape, level, "levels")]

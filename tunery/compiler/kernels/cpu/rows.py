@@ -203,7 +203,9 @@ class RowsWriter:
         """1 leaves the loop to LLVM, which takes any loop but uses only half of AVX-512."""
         value = nest.term() if nest.reduced else nest.value
         accesses = [value, nest.buffer[tuple(nest.indices)]]
-        dtypes = {str(x.ty.dtype) for x in nodes_of(accesses, (tvm.ir.TensorLoad, tirx.Cast))}
+        indices = set(nodes_of([x.indices for x in loads_in(accesses)], tirx.Cast))
+        values = set(nodes_of(accesses, (tvm.ir.TensorLoad, tirx.Cast))) - indices
+        dtypes = {str(each.ty.dtype) for each in values}
         guards = [
             x.args[0] for x in nodes_of(value, tvm.ir.Call) if is_call(x, "prim.if_then_else")
         ]
