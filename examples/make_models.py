@@ -159,6 +159,11 @@ def write_whisper(path: Path) -> None:
     shutil.copyfile(hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"), path)
 
 
+def write_piper(path: Path) -> None:
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), path)
+
+
 def write_smollm(path: Path) -> None:
     from optimum.exporters.onnx import main_export
 
@@ -177,6 +182,7 @@ WRITERS = {
     "minilm_o2": write_minilm_o2,
     "minilm_4bit": write_minilm_4bit,
     "whisper": write_whisper,
+    "piper": write_piper,
     "smollm": write_smollm,
 }
 

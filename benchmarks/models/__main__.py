@@ -16,9 +16,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from benchmarks.models.quantisers import QUANTISERS
+from benchmarks.models.files import model_file
 from benchmarks.models.runtimes import onnx_runtime
-from benchmarks.models.suite import CASES, EXPORTS, Case
+from benchmarks.models.suite import CASES
 from benchmarks.timing import in_turns, started
 from benchmarks.tuners import ENVIRONMENT, THREADS, tune
 from tunery.compiler.dimensions import ranges_in
@@ -26,23 +26,7 @@ from tunery.job_request import DEFAULT_MODEL_SECONDS
 from tunery.logs.log import LIBRARY_FILE, MANIFEST_FILE, RECORD_FILE
 from tunery.logs.scripts import COMPILER_FILE
 
-MAKE_MODELS = Path(__file__).parents[2] / "examples" / "make_models.py"
 HEAD = "| Model | Input | Runtime | Latency | Tunery's speed over it |\n" + "|---" * 5 + "|"
-
-
-def model_file(case: Case, folder: Path) -> Path:
-    if not (model := folder / f"{case.model}.onnx").exists():
-        command = [sys.executable, MAKE_MODELS, case.model]
-        if (export := Path(case.model).parent.name) in EXPORTS:
-            name, task = EXPORTS[export]
-            command = ["optimum-cli", "export", "onnx", "-m", name, "--task", task]
-            command.append(Path(case.model).parent)
-        subprocess.run(command, cwd=folder, stdout=sys.stderr, check=True)
-    if not case.quantiser:
-        return model
-    if not (quantised := model.with_stem(case.quantiser)).exists():
-        QUANTISERS[case.quantiser](model, quantised)
-    return quantised
 
 
 def build(model: Path, log: Path) -> str:
@@ -165,7 +149,9 @@ def main(
 ) -> None:
     """Tune each model from an empty store, and time the library that it leaves."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in names or [each for each in CASES if "@" not in each]:
+    for name in names or [
+        each for each in CASES if "@" not in each and not CASES[each].needs_examples
+    ]:
         case, home = CASES[name], folder / name
         if tuning:
             typer.echo(run_tunery(name, seconds, folder))

@@ -72,7 +72,10 @@ def main(
         outputs = {row: case.task(source, inputs()) for row, inputs in case.inputs.items()}
         np.savez(expected := home / "expected.npz", **outputs)
         del source
-        sources = {"compiled": ("ONNX Runtime", out / MODEL_FILE), "source": ("ONNX Runtime", model)}
+        sources = {
+            "compiled": ("ONNX Runtime", out / MODEL_FILE),
+            "source": ("ONNX Runtime", model),
+        }
         if (library := folder / name / "log" / LIBRARY_FILE).exists():
             sources["library"] = "TVM", library
         commands = {
@@ -83,7 +86,9 @@ def main(
             for row in case.inputs:
                 (_, own), *others = in_turns(processes, row).items()
                 ratios = ((title, np.divide(times, own)) for title, times in others)
-                listed = (f"{np.median(x):.2f} ({min(x):.2f}-{max(x):.2f}) of the {t}" for t, x in ratios)
+                listed = (
+                    f"{np.median(x):.2f} ({min(x):.2f}-{max(x):.2f}) of the {t}" for t, x in ratios
+                )
                 typer.echo(f"  {row}: {statistics.median(own) * 1e3:.4g} ms, {', '.join(listed)}")
         files = [model], [out / MODEL_FILE, out.absolute() / KERNELS_FILE]
         starts = [[start_up_seconds(*each) for each in files] for _ in range(STARTS)]

@@ -19,6 +19,8 @@ def onnx_runtime(path: str, threads: int) -> Infer:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if (kernels := Path(path).with_name("kernels.so")).exists():  # from `tunery compile`
+        options.register_custom_ops_library(str(kernels.absolute()))
     session = onnxruntime.InferenceSession(path, options)
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))

@@ -78,6 +78,12 @@ def whisper_step(new: int, past: int) -> Callable[[], Arrays]:
     }
 
 
+def phonemes(count: int) -> Callable[[], Arrays]:
+    """For a voice, with its noise turned off, so that two runs give the same sound."""
+    ids, scales = tokens(1, count)()["input_ids"] % 120, np.array([0, 1, 0], "float32")
+    return lambda: {"input": ids, "input_lengths": np.array([count]), "scales": scales}
+
+
 def prompt() -> Arrays:
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(1, PROMPT_TOKENS))
     cache = np.zeros((1, 3, 0, 64), np.float32)
@@ -111,6 +117,7 @@ class Case:
     has_torch_twin: bool = False  # torch_twin.py can run its file
     fixed_twins: tuple[str, ...] = ()  # cases that are each tuned for one of its sizes alone
     quantiser: str | None = None  # of those in quantisers.py, for the file that is tuned
+    needs_examples: bool = False  # the data decides its sizes, so only `tunery compile` takes it
     runs_on_openvino: bool = True
     tolerance: float = 1e-4  # of the largest output
 
@@ -249,6 +256,13 @@ CASES = {
         },
         {"first step": whisper_step(4, 0), "step 32": whisper_step(1, 32)},
         runs_on_openvino=False,  # it refuses an If whose outputs differ in rank
+    ),
+    "piper": Case(
+        "piper",
+        {"batch_size": 1, "phonemes": "10..300"},
+        {f"{count} phonemes": phonemes(count) for count in (10, 80, 300)},
+        needs_examples=True,
+        tolerance=5e-3,
     ),
     "smollm": Case(
         "smollm",
