@@ -91,7 +91,8 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
 
         # Row by row first, so that threads share the work and both ends come from one pass.
         nought, rows = tirx.const(0, "float32"), max(rank(x) - 1, 0)
-        low, high = ends("ends", *ends("row_ends", data, data, rows), 0)
+        lows, highs = ends("row_ends", data, data, rows)
+        low, high = ends("ends", lows, highs, 0)
         scale = te.compute([], step, "scale")
         zero = te.compute([], origin, "zero")
         return [scale, zero, te.compute(data.shape, level, "levels")]
