@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from tunery.compiler.check.onnx_source import session_of
+from tunery.compiler.check.onnx_source import open_session
 from tunery.compiler.precision.forms import BFLOAT16, BLOCKS, INT8, Choice, packed
 from tunery.compiler.precision.layers import Array, Group, groups_in
 
@@ -48,7 +48,7 @@ def calibrated(model: onnx.ModelProto, examples: Sequence[Example], threads: int
     count, names = len(outputs), list(dict.fromkeys(group.input for group in groups))
     known = {value.name for value in outputs}
     outputs.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
-    session = session_of(model, threads)
+    session = open_session(model.SerializeToString(), threads, exact=True, spins=False)
     del outputs[count:]
     seen: list[list[tuple[tuple[int, ...], Array]]] = [[] for _ in groups]
     for example in examples if groups else ():

@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from tunery.compiler.check.bound import relative_error
-from tunery.compiler.check.onnx_source import session_of
+from tunery.compiler.check.onnx_source import open_session
 from tunery.compiler.precision.forms import FLOAT32, Nodes, write
 from tunery.compiler.precision.rewrite import Replacement, replaced
 from tunery.precision.calibration import Example, Site
@@ -40,7 +40,7 @@ class Errors:
         with ThreadPoolExecutor(threads) as pool:
             model = replaced(model, list(pool.map(lambda at: self._switch(at, sites[at]), places)))
         model.graph.input.append(helper.make_tensor_value_info(SWITCHES, TensorProto.BOOL, [None]))
-        self._session = session_of(model, threads)
+        self._session = open_session(model.SerializeToString(), threads, exact=True, spins=False)
         self._expected: dict[int, list[np.ndarray]] = {}
         self.run_s = 0.0  # what the last error took
 

@@ -244,24 +244,18 @@ def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield from (inner for attribute in node.attribute for inner in nodes_in(attribute.g))
 
 
-def session_of(model: onnx.ModelProto, threads: int) -> Any:
-    """One that runs the operators as they are written, and whose integer sums are exact."""
-    options = (onnxruntime := _onnxruntime()).SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    serialized = model.SerializeToString()
-    return onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
-
-
 def open_session(
     model: str | bytes,
     threads: int,
     exact: bool = False,
     library: Path | None = None,
     optimises: bool = True,
+    spins: bool = True,
 ) -> Any:
-    """If `exact`, it takes none of the shortcuts that `OnnxSource.reference` names."""
+    """If `exact`, it takes none of the shortcuts that `OnnxSource.reference` names.
+
+    If it `spins`, its threads stay busy for a while after a run, as they do for a user.
+    """
     onnxruntime = _onnxruntime()
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
@@ -269,6 +263,8 @@ def open_session(
     if exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if not spins:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if library:
         options.register_custom_ops_library(str(library))
     if not optimises:
