@@ -1,61 +1,99 @@
-"""Tuning an exported program, and loading the library that has agreed with eager PyTorch."""
+"""Tuning a Relax module, and loading its library once that has agreed with eager PyTorch."""
 
 import contextlib
 import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
-from tunery.cli.report import plain_console, speed_lines
+from tunery.cli.report import plain_console
 from tunery.cli.runs import runner_for
-from tunery.compiler.dimensions import Dims
+from tunery.compiler.build.build_model import Plan
+from tunery.compiler.dimensions import Range
+from tunery.compiler.passes.ranges import with_ranges
 from tunery.compiler.runtime.run_model import Model, load
-from tunery.core.comparison import Outcome
+from tunery.core.comparison import Comparison, Outcome
 from tunery.core.errors import TuneryError
-from tunery.core.jobs import JobState
+from tunery.core.jobs import Job, JobState
 from tunery.core.problems import validated
 from tunery.core.settings import Settings
 from tunery.core.targets import HOST_CPU
 from tunery.core.words import counted
 from tunery.job_request import Budget, JobRequest
 from tunery.logs.log import LIBRARY_FILE
-from tunery.models.extraction import from_relax, source_file_of
+from tunery.models.extraction import from_relax
 from tunery.models.options import ModelOptions
-from tunery.models.torch_programs import NAME, module_of
-from tunery.models.torch_source import as_array
-from tunery.workers.comparing import Options
+from tunery.models.torch_programs import NAME
+from tunery.workers.libraries import unpack
 from tunery.workers.processes import WorkerProcesses
-from tunery.workers.tvm_tasks import TvmTasks
 
 
-def built_and_checked(program: Any, given: Dims, budget: Budget, server: str | None) -> Model:
-    """Raises TuneryError unless it has given eager's results."""
-    module, dims = module_of(program, given)
-    model = from_relax(module, NAME, HOST_CPU, ModelOptions(dims))
-    request = validated(JobRequest, {"workload": model, **budget.model_dump()})
-    settings, status = Settings(), plain_console(stderr=True)
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        processes = stack.enter_context(contextlib.closing(WorkerProcesses(settings)))
-        runner = runner_for(server, settings, processes, stack)
-        job, _ = runner.start(request, lambda same: same)
-        functions = counted(len(model.functions), "function")
-        status.print(f"Tunery is tuning a graph of {functions} (job {job.id})")
-        for _ in runner.follow(job):
-            pass
-        runner.stop()
-        if (job := runner.gateway.job(job.id)).state != JobState.SUCCEEDED:
-            raise TuneryError(f"job {job.id} did not succeed: {job.error or job.state}")
-        log, inputs = runner.gateway.log_of_jobs([job.id], 1), folder / "inputs.npz"
-        np.savez(inputs, *map(as_array, program.example_inputs[0]))
-        source, library = source_file_of(program, dims, folder), folder / LIBRARY_FILE
-        tasks = TvmTasks(settings, processes, waits=budget.trials != 0)
-        comparison = tasks.compare(source, log, Options([inputs], library))
-        runner.gateway.add_comparison(job.id, comparison)
-        if comparison.outcome != Outcome.AGREES:
-            raise TuneryError(f"the check of job {job.id} did not pass: {comparison.reason}")
-        status.print("The tuned graph agrees with eager PyTorch")
-        for line in speed_lines(comparison):
-            status.print(f"  {line}")
-        return load(library)
+class Options(Budget):
+    """As a module's builds search, they take from `trials` and `seconds`."""
+
+    server: str | None = None
+    freezing: bool = False
+
+
+@dataclass
+class Tuner:
+    """Builds one part. Only its first build searches, with a share of the budget that is left."""
+
+    options: Options
+    share: float
+
+    def built_and_checked(
+        self, module: Any, ranges: Mapping[str, Range], check: Callable[[Model, Plan], str | None]
+    ) -> Model:
+        """Raises TuneryError if `check` finds a fault."""
+        module["main"] = with_ranges(module["main"], ranges)
+        dims = {name: str(each) for name, each in ranges.items()}
+        model = from_relax(module, NAME, HOST_CPU, ModelOptions()).model_copy(update={"dims": dims})
+        request = validated(JobRequest, {"workload": model, **self._budget()})
+        settings, status = Settings(), plain_console(stderr=True)
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            processes = stack.enter_context(contextlib.closing(WorkerProcesses(settings)))
+            runner = runner_for(self.options.server, settings, processes, stack)
+            job, _ = runner.start(request, lambda same: same)
+            verb = "building" if request.trials == 0 else "tuning"
+            functions = counted(len(model.functions), "function")
+            status.print(f"Tunery is {verb} a graph of {functions} (job {job.id})")
+            for _ in runner.follow(job):
+                pass
+            runner.stop()
+            self._spend(request, job := runner.gateway.job(job.id))
+            if job.state != JobState.SUCCEEDED:
+                raise TuneryError(f"job {job.id} did not succeed: {job.error or job.state}")
+            log = unpack(runner.gateway.log_of_jobs([job.id], 1), folder / "log")
+            with warnings.catch_warnings(action="ignore"):
+                (plan := Plan(module, log)).write(log / LIBRARY_FILE, check=False)
+            fault = check(built := load(log / LIBRARY_FILE), plan)
+            comparison = Comparison(
+                outcome=Outcome.FAILED if fault else Outcome.AGREES,
+                reason=fault,
+                source=f"PyTorch {torch.__version__} (eager)",
+                inputs="the inputs of a call",
+                fingerprint=plan.fingerprint(),
+            )
+            runner.gateway.add_comparison(job.id, comparison)
+        if fault:
+            raise TuneryError(f"the build of job {job.id} disagrees with eager PyTorch: {fault}")
+        status.print("The built graph agrees with eager PyTorch")
+        return built
+
+    def _budget(self) -> dict[str, float]:
+        left, share, self.share = self.options, self.share, 0
+        given = left.model_dump(include={"trials", "seconds"}, exclude_none=True)
+        own = {name: type(amount)(amount * share) for name, amount in given.items()}
+        return own if own and min(own.values()) > 0 else {"trials": 0}
+
+    def _spend(self, request: JobRequest, job: Job) -> None:
+        if request.trials and self.options.trials:
+            self.options.trials -= job.trials_done
+        if request.seconds and self.options.seconds:
+            self.options.seconds -= job.seconds_used
