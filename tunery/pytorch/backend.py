@@ -23,14 +23,14 @@ from tunery.pytorch.parts import Part
 NEEDS_GRADIENTS = "it needs gradients. Call it under torch.no_grad() for inference"
 
 # Each graph of one `torch.compile` is given the same dict, which is kept so that its id stays.
-_shared_options: dict[int, tuple[object, Options]] = {}
+_spent: dict[int, tuple[object, dict[str, float]]] = {}
 
 
 def compile_graph(
     graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Any:
     own = validated(Options, dict(options or {}))
-    _, own = _shared_options.setdefault(id(options), (options, own))
+    _, spent = _spent.setdefault(id(options), (options, {"trials": 0, "seconds": 0}))
     tensors = [each for each in examples if isinstance(each, torch.Tensor)]
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return _left(NEEDS_GRADIENTS, graph)
@@ -42,7 +42,7 @@ def compile_graph(
     return aot_autograd(
         fw_compiler=lambda forward, _: make_boxed_func(_left(NEEDS_GRADIENTS, forward)),
         bw_compiler=lambda backward, _: make_boxed_func(backward),
-        inference_compiler=functools.partial(_in_parts, own),
+        inference_compiler=functools.partial(_in_parts, own, spent),
         decompositions={op: rule for op, rule in decompositions if op not in KEPT_WHOLE},
     )(graph, examples)
 
@@ -52,7 +52,7 @@ def _left(reason: str, graph: Any) -> Any:
     return graph
 
 
-def _in_parts(options: Options, graph: Any, _: Sequence[Any]) -> Any:
+def _in_parts(options: Options, spent: dict[str, float], graph: Any, _: Sequence[Any]) -> Any:
     """Nothing is built yet, since only a call has real tensors to check a build on."""
     context = torch._guards.TracingContext.get()
     split, calls, reasons = partitioned(graph)
@@ -67,7 +67,7 @@ def _in_parts(options: Options, graph: Any, _: Sequence[Any]) -> Any:
     lengths = [len(split.get_submodule(call.target).graph.nodes) for call in calls]
     for number, call in enumerate(calls):
         frozen = {place for place, each in enumerate(call.args) if each in weights}
-        tuner = Tuner(options, share=lengths[number] / sum(lengths[number:]))
+        tuner = Tuner(options, spent, share=lengths[number] / sum(lengths[number:]))
         own = split.get_submodule(call.target)
         part = Part(own, list(symbols), frozen, context.fake_mode.shape_env, tuner)
         split.set_submodule(call.target, part)

@@ -23,6 +23,8 @@ def resized(argument: Any, fake: Any, variables: Variables, sizes: Sizes) -> Any
         return variables.shape_at([fake], sizes)[0]
     if (shape := variables.shape_at(fake.shape, sizes)) == list(argument.shape):
         return argument
+    if argument.dtype == torch.int64 and argument.ndim == 1 and (argument.diff() == 1).all():
+        return torch.arange(*shape)  # positions, which have no one result if they repeat
     places = np.random.default_rng(0).integers(argument.numel(), size=shape)
     drawn = argument.take(torch.from_numpy(places))
     return torch.empty_permuted(shape, fake.dim_order(), dtype=drawn.dtype).copy_(drawn)
@@ -31,7 +33,7 @@ def resized(argument: Any, fake: Any, variables: Variables, sizes: Sizes) -> Any
 def fault_of(graph: Any, arguments: Sequence[Any], run: Callable[[], list[Any]]) -> str | None:
     """How the results of `run` differ from the graph's. None also if PyTorch refuses the inputs."""
     try:
-        expected = _results(graph, arguments)
+        expected = tree_leaves(graph(*arguments))
     except (IndexError, RuntimeError):  # as when a length passes the end of a table
         return None
     tensors = filter(torch.is_tensor, map(value_of, graph.graph.nodes))
@@ -45,17 +47,14 @@ def fault_of(graph: Any, arguments: Sequence[Any], run: Callable[[], list[Any]])
             as_tensor(perturbed(as_array(x), precision, random)) if torch.is_tensor(x) else x
             for x in arguments
         ]
-        return _results(graph, moved)
+        return list(map(as_array, tree_leaves(graph(*moved))))
 
     def others(place: int) -> Iterator[Array]:
         return (after_rounding(seed)[place] for seed in range(PERTURBED_RUNS))
 
-    for place, (actual, wanted) in enumerate(zip(run(), expected, strict=True)):
-        found = difference(as_array(actual), wanted, precision, functools.partial(others, place))
+    for place, pair in enumerate(zip(run(), expected, strict=True)):
+        actual, wanted = map(as_array, pair)
+        found = difference(actual, wanted, precision, functools.partial(others, place))
         if found.fault:
             return f"result {place} {found.fault}"
     return None
-
-
-def _results(graph: Any, arguments: Sequence[Any]) -> list[Array]:
-    return list(map(as_array, tree_leaves(graph(*arguments))))

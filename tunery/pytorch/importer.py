@@ -16,7 +16,7 @@ from tvm import relax, te
 from tvm.relax import op
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from tunery.compiler.tir.nodes import are_equal
+from tunery.compiler.tir.nodes import are_equal, long
 from tunery.pytorch.sizes import Variables
 
 aten = torch.ops.aten
@@ -47,6 +47,7 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
         own: dict[str, Callable[[Node], Any]] = {
             "_scaled_dot_product_flash_attention_for_cpu.default": self._attention,
             "index_copy.default": self._index_copy,
+            "embedding.default": lambda node: self._taken(*self.retrieve_args(node)[:2]),
             "slice.Tensor": self._inbound_slice,
             "view.default": partial(self._to_shape, op.reshape),
             "expand.default": partial(self._to_shape, op.broadcast_to),
@@ -68,7 +69,7 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
     ) -> Any:
         """Its first arguments are as long as the variables, which may be no tensor's extent."""
         self.block_builder = builder = relax.BlockBuilder()
-        self.env, self._frozen, parameters = {}, dict(frozen), []
+        self.env, self._frozen, parameters, failure = {}, dict(frozen), [], None
         for name, variable in self._variables.in_tir.items():
             parameters.append(relax.Var(f"of_{name}", relax.TensorType([variable], "uint8")))
         for node in inputs:
@@ -80,11 +81,18 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
                 self.env[node] = self._variables.extent(value)
         with builder.function("main", parameters):
             with builder.dataflow():
-                for node in nodes:
-                    self.env[node] = self._converted(node)
+                try:
+                    for node in nodes:
+                        self.env[node] = self._converted(node)
+                except Exception as error:  # a builder that is left unfinished prints a warning
+                    failure, outputs = error, []
                 results = builder.emit_output(relax.Tuple([self.env[each] for each in outputs]))
             builder.emit_func_output(results)
-        constants = {node.name: self._convert_pytorch_tensor_to_tvm(w) for node, w in frozen.items()}
+        if failure:
+            raise failure
+        constants = {
+            node.name: self._convert_pytorch_tensor_to_tvm(w) for node, w in frozen.items()
+        }
         return relax.transform.BindParams("main", constants)(builder.get())
 
     def _converted(self, node: Node) -> Any:
@@ -96,7 +104,9 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
             return result
         result = result if isinstance(result, relax.Var) else self._emit(result)
         shapes = zip(result.ty.shape, self._shape(node), strict=True)
-        if str(result.ty.dtype) != dtype_name(value.dtype) or not all(are_equal(*x) for x in shapes):
+        if str(result.ty.dtype) != dtype_name(value.dtype) or not all(
+            are_equal(*x) for x in shapes
+        ):
             raise ValueError(f"{node.target} gives {result.ty}")
         return result
 
@@ -152,7 +162,9 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
         if not is_turned or right.args[0] not in self.env or right.args[0] in self._frozen:
             return op.matmul(self.env[left], self.env[right])
         dtype = value_of(left).dtype
-        wide = dtype_name(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
+        wide = dtype_name(
+            torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        )
 
         def linear(x: Any, weights: Any) -> Any:
             k = te.reduce_axis((0, x.shape[1]), "k")
@@ -170,18 +182,27 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
             return self._addmm(node)
         return op.add(self._product(*node.args[1:]), self.env[node.args[0]])
 
+    def _taken(self, table: Any, indices: Any) -> Any:
+        """Rows of a table. The build checks the indices, which TVM's own warns that it does not."""
+
+        def take(x: Any, at: Any) -> Any:
+            shape, rank = [*at.shape, *x.shape[1:]], len(at.shape)
+            return te.compute(shape, lambda *i: x(long(at(*i[:rank])), *i[rank:]), "take")
+
+        return self.block_builder.emit_te(take, table, indices)
+
     def _index_copy(self, node: Node) -> Any:
         """Each place looks for the last index that names it, so this is no serial scatter."""
         x, axis, index, source = self.retrieve_args(node)
         shape, axis = list(x.ty.shape), axis % x.ty.ndim
         places = self._emit(op.arange(0, shape[axis], 1, "int64"))
-        checked = op.take(places, index, 0)  # fails on an index that is out of range
+        checked = self._taken(places, index)  # fails on an index that is out of range
         names = op.equal(op.expand_dims(places, 1), checked)
         numbers = op.arange(0, index.ty.shape[0], 1, "int64")
         last = self._emit(op.max(op.where(names, numbers, relax.const(-1, "int64")), 1))
-        zero = relax.const(0, "int64")
-        is_new = op.reshape(op.greater_equal(last, zero), [shape[axis], *[1] * len(shape[axis + 1 :])])
-        return op.where(is_new, op.take(source, op.maximum(last, zero), axis), x)
+        is_new = op.greater_equal(last, relax.const(0, "int64"))
+        is_new = op.reshape(is_new, [shape[axis], *[1] * len(shape[axis + 1 :])])
+        return op.where(is_new, op.take(source, last, axis, "clip"), x)
 
     def _attention(self, node: Node) -> list[Any]:
         """As a product, a softmax and a product, which the recipe makes one kernel."""
@@ -210,7 +231,9 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
             scores = op.add(scores, bias := self._cast(mask, wide))
         result = op.matmul(op.nn.softmax(scores), repeated(values))
         if mask:  # PyTorch gives zeros for a row that is wholly hidden
-            is_seen = op.max(op.astype(op.not_equal(bias, hidden), dtype_name(wide)), -1, keepdims=True)
+            is_seen = op.max(
+                op.astype(op.not_equal(bias, hidden), dtype_name(wide)), -1, keepdims=True
+            )
             zero = self._cast(0, wide)
             result = op.where(op.greater(is_seen, zero), result, zero)
         return [result if wide == dtype else op.astype(result, dtype_name(dtype))]

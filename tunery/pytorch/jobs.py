@@ -18,7 +18,7 @@ from tunery.compiler.passes.ranges import with_ranges
 from tunery.compiler.runtime.run_model import Model, load
 from tunery.core.comparison import Comparison, Outcome
 from tunery.core.errors import TuneryError
-from tunery.core.jobs import Job, JobState
+from tunery.core.jobs import JobState
 from tunery.core.problems import validated
 from tunery.core.settings import Settings
 from tunery.core.targets import HOST_CPU
@@ -33,8 +33,6 @@ from tunery.workers.processes import WorkerProcesses
 
 
 class Options(Budget):
-    """As a module's builds search, they take from `trials` and `seconds`."""
-
     server: str | None = None
     freezing: bool = False
 
@@ -44,6 +42,7 @@ class Tuner:
     """Builds one part. Only its first build searches, with a share of the budget that is left."""
 
     options: Options
+    spent: dict[str, float]  # trials and seconds, by all the module's graphs
     share: float
 
     def built_and_checked(
@@ -52,7 +51,9 @@ class Tuner:
         """Raises TuneryError if `check` finds a fault."""
         module["main"] = with_ranges(module["main"], ranges)
         dims = {name: str(each) for name, each in ranges.items()}
-        model = from_relax(module, NAME, HOST_CPU, ModelOptions()).model_copy(update={"dims": dims})
+        model = from_relax(module, NAME, HOST_CPU, ModelOptions())
+        # The budget is all for the search, since the build and the check are needed anyway.
+        model = model.model_copy(update={"dims": dims, "reserved_seconds": 0})
         request = validated(JobRequest, {"workload": model, **self._budget()})
         settings, status = Settings(), plain_console(stderr=True)
         with contextlib.ExitStack() as stack:
@@ -66,7 +67,9 @@ class Tuner:
             for _ in runner.follow(job):
                 pass
             runner.stop()
-            self._spend(request, job := runner.gateway.job(job.id))
+            job = runner.gateway.job(job.id)
+            self.spent["trials"] += job.trials_done
+            self.spent["seconds"] += job.seconds_used
             if job.state != JobState.SUCCEEDED:
                 raise TuneryError(f"job {job.id} did not succeed: {job.error or job.state}")
             log = unpack(runner.gateway.log_of_jobs([job.id], 1), folder / "log")
@@ -86,14 +89,8 @@ class Tuner:
         status.print("The built graph agrees with eager PyTorch")
         return built
 
-    def _budget(self) -> dict[str, float]:
-        left, share, self.share = self.options, self.share, 0
-        given = left.model_dump(include={"trials", "seconds"}, exclude_none=True)
-        own = {name: type(amount)(amount * share) for name, amount in given.items()}
-        return own if own and min(own.values()) > 0 else {"trials": 0}
-
-    def _spend(self, request: JobRequest, job: Job) -> None:
-        if request.trials and self.options.trials:
-            self.options.trials -= job.trials_done
-        if request.seconds and self.options.seconds:
-            self.options.seconds -= job.seconds_used
+    def _budget(self) -> dict[str, int]:
+        share, self.share = self.share, 0
+        given = self.options.model_dump(include=set(self.spent), exclude_none=True)
+        own = {name: round((amount - self.spent[name]) * share) for name, amount in given.items()}
+        return own if min(own.values(), default=0) > 0 else {"trials": 0}

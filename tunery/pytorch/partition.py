@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.passes.split_module import split_module
 
-from tunery.pytorch.importer import Importer, aten, is_item, value_of
+from tunery.pytorch.importer import KEPT_WHOLE, Importer, aten, is_item, value_of
 from tunery.pytorch.sizes import Variables
 
 # Beside an operator that stays, a part with fewer than this does not repay the crossing.
@@ -20,21 +20,24 @@ _WORTH_A_PART = {aten.mm, aten.addmm, aten.bmm, aten.convolution}
 
 def symbols_in(graph: GraphModule) -> dict[Any, Node]:
     """Dynamo passes the value of each symbol as an argument."""
-    sizes = (node for node in graph.graph.find_nodes(op="placeholder") if _is_size(node))
-    return {expr: node for node in sizes if (expr := value_of(node).node.expr).is_Symbol}
+    given = {node: value_of(node) for node in graph.graph.find_nodes(op="placeholder")}
+    sizes = {node: x.node for node, x in given.items() if isinstance(x, torch.SymInt)}
+    return {x.expr: node for node, x in sizes.items() if x.expr.is_Symbol and x.has_hint()}
 
 
 def partitioned(graph: GraphModule) -> tuple[GraphModule, list[Node], dict[str, str]]:
     """The graph as calls of its parts, the calls to build, and why each other operator stays."""
     _drop_empty_operands(graph)
     why_left = _judge(symbols_in(graph))
-    left = {node: why for node in _operators(graph) if not is_item(node) and (why := why_left(node))}
+    left = {
+        node: why for node in _operators(graph) if not is_item(node) and (why := why_left(node))
+    }
     stages = _stages(graph, set(left))
     output = graph.graph.output_node()
     for node in sorted(_operators(graph), key=stages.__getitem__, reverse=True):
         output.prepend(node)
     split = split_module(graph, graph, stages.__getitem__, keep_original_order=True)
-    reasons = {_name(node): why for node, why in left.items() if not _is_free(node)}
+    reasons = {_name(node): why for node, why in left.items() if not _is_number(node)}
     to_build = []
     for call in split.graph.find_nodes(op="call_module"):
         work = [node for node in _operators(split.get_submodule(call.target)) if not _is_free(node)]
@@ -56,16 +59,15 @@ def _name(node: Node) -> str:
     return str(node.target.__name__).partition(".")[0]
 
 
-def _is_size(node: Node) -> bool:
-    return isinstance(value_of(node), torch.SymInt)
+def _is_number(node: Node) -> bool:
+    return isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def _is_free(node: Node) -> bool:
     """A view or a number, which costs nothing wherever it is made."""
     if is_item(node):
         return _is_free(node.args[0])
-    is_number = isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return is_number or getattr(node.target, "is_view", False)
+    return _is_number(node) or getattr(node.target, "is_view", False)
 
 
 def _drop_empty_operands(graph: GraphModule) -> None:
@@ -81,6 +83,10 @@ def _is_empty(node: Node) -> bool:
     return any(isinstance(n, int) and not n for n in getattr(value_of(node), "shape", ()))
 
 
+def _is_sparse(node: Node) -> bool:
+    return bool(getattr(value_of(node), "layout", torch.strided) != torch.strided)
+
+
 def _judge(symbols: dict[Any, Node]) -> Callable[[Node], str | None]:
     """Gives why an operator stays. It tries to convert each kind of call once, alone."""
     variables = Variables({symbol: value_of(node).node.hint for symbol, node in symbols.items()})
@@ -93,17 +99,16 @@ def _judge(symbols: dict[Any, Node]) -> Callable[[Node], str | None]:
 
     def why_left(node: Node) -> str | None:
         items = list(filter(is_item, node.users))
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            if value_of(node) is None or "attention" not in _name(node):  # only with dropout
-                return "it draws random numbers"
-        if node.is_impure() and value_of(node) is None:
-            return "it has a side effect"
+        if node.is_impure() and node.target not in KEPT_WHOLE:  # attention is, with dropout
+            return "it draws random numbers, or has another side effect"
+        if _name(node).startswith("as_strided"):
+            return "it depends on how PyTorch lays out memory"
         with contextlib.suppress(Exception):  # converters refuse with errors of many types
             tensors = [*node.all_input_nodes, *(items or [node])]
             if not free_symbols(list(map(value_of, tensors))) <= symbols.keys():
                 return "the data decides a size"
-            if any(map(_is_empty, tensors)):
-                return "one of its tensors is empty"
+            if any(_is_empty(each) or _is_sparse(each) for each in tensors):
+                return "one of its tensors is empty or sparse"
             arguments = torch.fx.map_arg((node.args, node.kwargs, items), form_of)
             if (key := repr([node.target, arguments, [x.args[1] for x in items]])) not in converts:
                 converts[key] = False

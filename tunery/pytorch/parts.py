@@ -100,7 +100,9 @@ class Part(torch.nn.Module):  # type: ignore[misc]
             message = f"Tunery leaves a part of a graph to PyTorch: {summary_of(error)}"
             warnings.warn(message, stacklevel=2)
             return None
-        self._builds.append(Build(model, variables, ranges, versions, [w.detach() for w in weights]))
+        self._builds.append(
+            Build(model, variables, ranges, versions, [w.detach() for w in weights])
+        )
         return model, variables.first
 
     def _build(
@@ -141,8 +143,7 @@ class Part(torch.nn.Module):  # type: ignore[misc]
 
 def _order_of(fake: Any) -> list[int] | None:
     """The axes from the outermost in memory, unless that is their own order."""
-    order = list(fake.dim_order())
-    return None if order == sorted(order) else order
+    return None if fake.is_contiguous() else list(fake.dim_order())
 
 
 def _laid_out(tensor: Any, order: Sequence[int] | None) -> Any:
