@@ -7,7 +7,7 @@ kernels for a decoder.
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from tvm import relax, te
 from tvm.relax import op
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
+from tunery.compiler.onnx.indexing import from_start
 from tunery.compiler.tir.nodes import are_equal, long
 from tunery.pytorch.sizes import Variables
 
@@ -47,7 +48,11 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
         own: dict[str, Callable[[Node], Any]] = {
             "_scaled_dot_product_flash_attention_for_cpu.default": self._attention,
             "index_copy.default": self._index_copy,
-            "embedding.default": lambda node: self._taken(*self.retrieve_args(node)[:2]),
+            "embedding.default": lambda x: self._taken(self.env[x.args[0]], 0, self.env[x.args[1]]),
+            "index_select.default": lambda node: self._taken(*self.retrieve_args(node)),
+            "index.Tensor": self._indexed,
+            "select.int": lambda node: op.squeeze(self._sliced(node, 1, 1), node.args[1]),
+            "pow.Tensor_Scalar": self._power,
             "slice.Tensor": self._inbound_slice,
             "view.default": partial(self._to_shape, op.reshape),
             "expand.default": partial(self._to_shape, op.broadcast_to),
@@ -144,17 +149,28 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
             right = op.multiply(right, self._cast(alpha, dtype))
         return function(self._cast(first, dtype), right)
 
-    def _inbound_slice(self, node: Node) -> Any:
-        """The result's extent is PyTorch's, in which its guards have settled each min and max."""
-        source, axis, start, _, step = [*node.args, *[0, None, None, 1][len(node.args) - 1 :]]
-        x, length = self.env[source], self._shape(node)[axis]
+    def _power(self, node: Node) -> Any:
+        """Products are vectorised, and can join the kernels around them."""
+        if (exponent := node.args[1]) not in (2, 3):
+            return self._pow(node)
+        return reduce(op.multiply, [self._cast(node.args[0], node)] * int(exponent))
+
+    def _sliced(self, node: Node, length: Any, step: int) -> Any:
+        """From the axis and the start that are the node's next arguments."""
+        source, axis, start, *_ = *node.args, *[0, 0][len(node.args) - 1 :]
+        x, start = self.env[source], value_of(start or 0)
         if are_equal(extent := x.ty.shape[axis], length):
             return x
-        begin = self._variables.extent(value_of(start or 0))
-        if self._variables.shape_at([value_of(start or 0)], self._variables.first)[0] < 0:
+        begin = self._variables.extent(start)
+        if self._variables.shape_at([start], self._variables.first)[0] < 0:
             begin += extent
         end = begin + (length - 1) * step + 1
         return op.strided_slice(x, [axis], [begin], [end], [step], assume_inbound=True)
+
+    def _inbound_slice(self, node: Node) -> Any:
+        """Its length is PyTorch's, in which Dynamo's guards have settled each min and max."""
+        _, axis, _, _, step = *node.args, *[0, 0, 0, 1][len(node.args) - 1 :]
+        return self._sliced(node, self._shape(node)[axis], step)
 
     def _product(self, left: Any, right: Any) -> Any:
         """A linear layer reads its weights where they lie, or each call would transpose them."""
@@ -182,21 +198,33 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
             return self._addmm(node)
         return op.add(self._product(*node.args[1:]), self.env[node.args[0]])
 
-    def _taken(self, table: Any, indices: Any) -> Any:
-        """Rows of a table. The build checks the indices, which TVM's own warns that it does not."""
+    def _taken(self, table: Any, axis: int, indices: Any, from_end: bool = False) -> Any:
+        """The build checks the indices, so TVM's own would warn for nothing that it does not."""
+        first = axis % table.ty.ndim
+        last = first + indices.ty.ndim
 
-        def take(x: Any, at: Any) -> Any:
-            shape, rank = [*at.shape, *x.shape[1:]], len(at.shape)
-            return te.compute(shape, lambda *i: x(long(at(*i[:rank])), *i[rank:]), "take")
+        def take(x: Any, places: Any) -> Any:
+            def element(*at: Any) -> Any:
+                index = long(places(*at[first:last]))
+                index = from_start(index, x.shape[first]) if from_end else index
+                return x(*at[:first], index, *at[last:])
+
+            shape = [*x.shape[:first], *places.shape, *x.shape[first + 1 :]]
+            return te.compute(shape, element, "take")
 
         return self.block_builder.emit_te(take, table, indices)
+
+    def _indexed(self, node: Node) -> Any:
+        x, indices = self.retrieve_args(node)
+        given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
+        return self._taken(x, *given[0], True) if len(given) == 1 else self._index_tensor(node)
 
     def _index_copy(self, node: Node) -> Any:
         """Each place looks for the last index that names it, so this is no serial scatter."""
         x, axis, index, source = self.retrieve_args(node)
         shape, axis = list(x.ty.shape), axis % x.ty.ndim
         places = self._emit(op.arange(0, shape[axis], 1, "int64"))
-        checked = self._taken(places, index)  # fails on an index that is out of range
+        checked = self._taken(places, 0, index)  # fails on an index that is out of range
         names = op.equal(op.expand_dims(places, 1), checked)
         numbers = op.arange(0, index.ty.shape[0], 1, "int64")
         last = self._emit(op.max(op.where(names, numbers, relax.const(-1, "int64")), 1))
