@@ -91,7 +91,7 @@ def mixed(x, count, rows):
     noisy = torch.special.i0e(hidden) + torch.rand(8, 1)
     count += 1
     x[0].mul_(2)
-    result = second(noisy.t())[rows]
+    result = second(noisy.t())[rows] ** 3 + hidden[-1, -2]
     return result, result[1:], hidden, x.t(), x.shape[0] + 1, None
 
 compiled = torch.compile(mixed, backend="tunery", dynamic=True)
@@ -158,8 +158,10 @@ def broken(x):
     torch._dynamo.graph_break()
     return x.softmax(1)
 
-compiled, x = torch.compile(broken, backend="tunery", options={"trials": 2}), torch.randn(16, 16)
-torch.testing.assert_close(compiled(x), broken(x), atol=1e-4, rtol=1e-4)
+options, x = {"trials": 1}, torch.randn(16, 16)
+for function in (broken, lambda x: x.sum(1)):
+    compiled = torch.compile(function, backend="tunery", options=options)
+    torch.testing.assert_close(compiled(x), function(x), atol=1e-4, rtol=1e-4)
 """
 EXPORTED = """
 import sys, tunery
@@ -230,9 +232,9 @@ def test_a_decoder_generates_eagers_tokens_with_few_builds_and_no_search(tmp_pat
     assert "is tuning" not in said
 
 
-def test_a_modules_graphs_share_its_budget(tmp_path):
+def test_the_graphs_of_one_compiled_function_share_its_budget(tmp_path):
     said = run(BUDGET, tmp_path).stderr
-    assert re.findall(r"Tunery is (\w+)", said) == ["tuning", "building"]
+    assert re.findall(r"Tunery is (\w+)", said) == ["tuning", "building", "tuning"]
 
 
 def test_the_client_takes_an_exported_program_with_its_dims(tmp_path):

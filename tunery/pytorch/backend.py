@@ -6,13 +6,15 @@ that the graph changes, and makes the results that are views.
 
 import functools
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch.aot_autograd import make_boxed_func
 
 from tunery.core.problems import validated
 from tunery.pytorch.importer import KEPT_WHOLE
@@ -22,15 +24,16 @@ from tunery.pytorch.parts import Part
 
 NEEDS_GRADIENTS = "it needs gradients. Call it under torch.no_grad() for inference"
 
-# Each graph of one `torch.compile` is given the same dict, which is kept so that its id stays.
-_spent: dict[int, tuple[object, dict[str, float]]] = {}
+# By Dynamo's wrapper of this back end, of which each call of `torch.compile` makes one.
+_spent = weakref.WeakKeyDictionary[Any, dict[str, float]]()
 
 
 def compile_graph(
     graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Any:
     own = validated(Options, dict(options or {}))
-    _, spent = _spent.setdefault(id(options), (options, {"trials": 0, "seconds": 0}))
+    wrapper = InstructionTranslator.current_tx().output.compiler_fn
+    spent = _spent.setdefault(wrapper, {"trials": 0, "seconds": 0})
     tensors = [each for each in examples if isinstance(each, torch.Tensor)]
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return _left(NEEDS_GRADIENTS, graph)

@@ -157,7 +157,7 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
 
     def _sliced(self, node: Node, length: Any, step: int) -> Any:
         """From the axis and the start that are the node's next arguments."""
-        source, axis, start, *_ = *node.args, *[0, 0][len(node.args) - 1 :]
+        source, axis, start = [*node.args, 0, 0][:3]
         x, start = self.env[source], value_of(start or 0)
         if are_equal(extent := x.ty.shape[axis], length):
             return x
@@ -169,7 +169,8 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
 
     def _inbound_slice(self, node: Node) -> Any:
         """Its length is PyTorch's, in which Dynamo's guards have settled each min and max."""
-        _, axis, _, _, step = *node.args, *[0, 0, 0, 1][len(node.args) - 1 :]
+        given = dict(enumerate(node.args))
+        axis, step = given.get(1, 0), given.get(4, 1)
         return self._sliced(node, self._shape(node)[axis], step)
 
     def _product(self, left: Any, right: Any) -> Any:
@@ -199,7 +200,7 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
         return op.add(self._product(*node.args[1:]), self.env[node.args[0]])
 
     def _taken(self, table: Any, axis: int, indices: Any, from_end: bool = False) -> Any:
-        """The build checks the indices, so TVM's own would warn for nothing that it does not."""
+        """TVM's own warns that it checks no index, although the build adds those checks."""
         first = axis % table.ty.ndim
         last = first + indices.ty.ndim
 
