@@ -14,6 +14,7 @@ from tvm.tirx import PrimFunc, Stmt
 from ..dimensions import Range
 from ..kernels.cpu.machine import is_cpu
 from ..passes.ranges import ranges_of
+from ..tir.attributes import TRUSTS_INPUTS
 from ..tir.nodes import is_call, nodes_of
 from .index_sites import Flow, Site, counts_from_the_end, marked
 from .kernel_checks import (
@@ -93,7 +94,7 @@ class _Checker:
             for place, parameter in enumerate(function.params)
             for each in _tensors(parameter.name, parameter, parameter.ty)
         ]
-        if not tensors:
+        if not tensors or TRUSTS_INPUTS in function.attrs:
             return
         given = [unaligned(buffer) for _, buffer, _ in tensors]
         steps = list[Any]()

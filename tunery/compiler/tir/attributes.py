@@ -13,3 +13,5 @@ IS_SAMPLE = "tunery.sample"  # it stands for a function whose sizes vary, at one
 TILING = "tunery.tiling"  # on a sample's kernel: its knobs, as JSON
 # On a block: it only packs weights, so it can run when the model is built.
 PACKING = "meta_schedule.layout_rewrite_preproc"
+# On a Relax function: its one caller has checked the alignment and the ranges of its inputs.
+TRUSTS_INPUTS = "tunery.trusts_inputs"
