@@ -17,6 +17,7 @@ from tvm.relax import op
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from tunery.compiler.onnx.indexing import from_start
+from tunery.compiler.tir.attributes import TRUSTS_INPUTS
 from tunery.compiler.tir.nodes import are_equal, long
 from tunery.pytorch.sizes import Variables
 
@@ -84,7 +85,7 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
                 parameters.append(self.env[node])
             else:
                 self.env[node] = self._variables.extent(value)
-        with builder.function("main", parameters):
+        with builder.function("main", parameters, {TRUSTS_INPUTS: True}):
             with builder.dataflow():
                 try:
                     for node in nodes:
