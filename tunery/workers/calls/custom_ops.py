@@ -72,7 +72,10 @@ def _feeds(source: OnnxSource, examples: Sequence[Path], threads: int) -> list[F
     sizes = list({tuple(x.values()): x for x in (*samples_of(ranges), *tops)}.values()) or [{}]
     sizes.insert(0, sizes.pop(len(sizes) // 2))
     drawn = [reference.random_inputs(each) for each in sizes]
-    sets += (each for each in drawn if not isinstance(each, str))
+    # Such an input may be a setting, like a voice's speed, on which the sizes inside depend.
+    kept = {at: sets[0][at] for at in reference.describe().fixed_floats} if sets else {}
+    for arrays in (each for each in drawn if not isinstance(each, str)):
+        sets.append([kept.get(at, array) for at, array in enumerate(arrays)])
     if not sets:
         raise ValueError(drawn[0])
     names = [each.name for each in source.signature(usual_sizes(ranges))]
