@@ -153,6 +153,12 @@ class _Result:
         return self._switches
 
 
+def _drawing_alike(model: Any, out: Path) -> Any:
+    """Gives the source and the written model the same draws. Returns the latter if it has any."""
+    ours = _read(SourceFile(out / MODEL_FILE, "onnx"))
+    return ours if with_fixed_draws(model) | with_fixed_draws(ours) else None
+
+
 def check(
     file: SourceFile,
     out: Path,
@@ -162,13 +168,10 @@ def check(
     threads: int,
 ) -> Comparison:
     """With `max_error`, its library has been checked already, so only the bound is."""
-    model, ours = _read(file), _read(SourceFile(out / MODEL_FILE, "onnx"))
-    is_random = with_fixed_draws(model) | with_fixed_draws(ours)
-    source = OnnxSource(model, file.dims, None if is_random or not file.is_local else file.path)
+    ours = _drawing_alike(model := _read(file), out)
+    source = OnnxSource(model, file.dims, None if ours or not file.is_local else file.path)
     names = [each.name for each in source.signature(usual_sizes(source.ranges()))]
-    session = session_of(
-        ours if is_random else out / MODEL_FILE, out / KERNELS_FILE, threads, exact=True
-    )
+    session = session_of(ours or out / MODEL_FILE, out / KERNELS_FILE, threads, exact=True)
     del model, ours
     reference, result = Reference(source, threads), _Result(session, names, switches)
     found = Comparison(outcome=Outcome.AGREES, source=source.runner_name)
@@ -187,14 +190,15 @@ def check(
 
 
 def timed(file: SourceFile, out: Path, inputs: Sequence[Path], threads: int) -> list[SizeReport]:
-    """The written model beside the source, both as their user would run them."""
+    """The written model beside the source, with the same draws, since those may decide sizes."""
     graph, ranges = Graph(model := _read(file)), ranges_in(file.dims)
     feeds, marks = _loaded(inputs, list(graph.inputs)), {n: -at for at, n in enumerate(ranges, 2)}
     shapes = input_shapes(model.graph, file.dims, marks)
-    source = session_of(file.path if file.is_local else model, None, threads)
+    ours = _drawing_alike(model, out)
+    source = session_of(model if ours or not file.is_local else file.path, None, threads)
     del graph, model
     reports = []
-    ours = session_of(out / MODEL_FILE, out / KERNELS_FILE, threads)
+    ours = session_of(ours or out / MODEL_FILE, out / KERNELS_FILE, threads)
     for feed, (theirs, own) in zip(feeds, _times(source, ours, feeds), strict=True):
         given = {
             m: n for x, shape in shapes.items() for m, n in zip(shape, feed[x].shape, strict=True)
