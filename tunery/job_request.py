@@ -1,10 +1,12 @@
 """A job as users submit it, over HTTP, from the command line or from Python."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field
 
 from tunery.backends.targets import parse_target
+from tunery.core.problems import validated
 from tunery.core.results import Timing as Timing
 from tunery.core.results import TrialStatus as TrialStatus
 from tunery.core.targets import HOST_CPU, TargetSpec
@@ -31,6 +33,11 @@ class Budget(Fields):
 
     trials: TrialCount | None = None
     seconds: Seconds | None = None
+
+    @classmethod
+    def from_request(cls, fields: Mapping[str, object]) -> Self:
+        """From the fields of a request that has no workload yet."""
+        return validated(cls, {name: fields.get(name) for name in cls.model_fields})
 
     def time_limit(self, for_a_model: bool) -> float | None:
         if self.trials is not None or self.seconds is not None:

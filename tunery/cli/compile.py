@@ -57,8 +57,7 @@ def run(command: Command, settings: Settings, server: str | None, races: bool) -
                 model = asked.workload
                 if not isinstance(model, Model) or asked.trials == 0:
                     return asked
-                precision = model.precision.model_dump(mode="json") if model.precision else None
-                source = SourceFile(file, "onnx", model.dims, precision=precision)
+                source = SourceFile(file, "onnx", model.dims)
                 return tasks.profiled(source, asked, file.parent, start.start, say).request
 
             with contextlib.ExitStack() as own:

@@ -92,7 +92,7 @@ def _through_tvm(
     path = existing(Path(name))
     target = named_target(given.get("target", HOST_CPU))
     if suffix == ".onnx":
-        budget = validated(Budget, {key: given.get(key) for key in Budget.model_fields})
+        budget = Budget.from_request(given)
         workloads = [tasks.read_onnx(path, path.name, target, model, True, budget, say)]
     else:
         workloads = tasks.read_script(path, target, model)

@@ -167,8 +167,7 @@ class _Run:
         model = request.workload
         if self._file.format != "onnx" or not isinstance(model, Model) or request.trials == 0:
             return request
-        precision = model.precision.model_dump(mode="json") if model.precision else None
-        source = SourceFile(self._file.path, "onnx", model.dims, precision=precision)
+        source = SourceFile(self._file.path, "onnx", model.dims)
         with showing_stages(self._status, self._wait) as say:
             start = self._tasks.profiled(source, request, self._folder, self._wait.start, say)
         self._first_guess = start.first_guess

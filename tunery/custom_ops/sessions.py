@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from tunery.compiler.check.agreement import Array
 from tunery.compiler.check.onnx_source import nodes_in, open_session
+from tunery.compiler.precision.layers import attributes_of
 from tunery.custom_ops.graphs import save
 
 Feed = dict[str, Array]
@@ -42,7 +43,7 @@ def with_fixed_draws(model: onnx.ModelProto) -> bool:
 
 
 def _from_a_table(node: Any) -> Sequence[Any]:
-    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    given = attributes_of(node)
     [result], random, steps = node.output, np.random.default_rng(0), list[Any]()
 
     def step(operator: str, *inputs: str, **attributes: Any) -> str:

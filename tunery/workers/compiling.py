@@ -92,9 +92,7 @@ class _Compilation:
     ) -> None:
         self._tasks, self._order, self._tune, self._say = tasks, order, tune, say
         self._start, self.out, self._notes = time.monotonic(), folder / "result", list[str]()
-        self._budget = validated(
-            Budget, {key: order.request.get(key) for key in Budget.model_fields}
-        )
+        self._budget = Budget.from_request(order.request)
         self._threads = self._threads_for(order.request.get("target", HOST_CPU))
         self._options = tasks.with_example_sizes(
             order.path, order.name, order.options, order.is_local

@@ -157,7 +157,9 @@ class TvmTasks:
         with self.processes() as processes, contextlib.suppress(TuneryError):
             target = processes.resolve(request.target)
             is_here = target.backend.is_host and target.device and not target.attached
-            if is_here and getattr(request.workload, "may_guess", False):
+            if is_here and isinstance(model := request.workload, Model) and model.may_guess:
+                if model.precision:
+                    source = replace(source, precision=model.precision.model_dump(mode="json"))
                 libraries = Libraries(processes, source, self.settings.reference_timeout, None)
                 return profiling.profiled(libraries, request, target, folder, started_at, say)
         return profiling.Start(request)
