@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import io
 import json
 import os
@@ -22,15 +23,29 @@ from tests.forked import Forked
 from tunery.backends.hexagon import toolkit as hexagon
 from tunery.backends.rocm import toolkit as rocm
 from tunery.core.errors import TuneryError
+from tunery.core.settings import Settings
 from tunery.job_request import JobRequest
+from tunery.service.context import Service
+from tunery.workers.admission import Admission
 from tunery.workers.attached import Attached
 from tunery.workers.processes import WorkerProcesses
+from tunery.workers.tvm_tasks import TvmTasks
 from tunery.workers.worker import Worker
 from tunery.workloads.catalog import parse_workload
 
 TUNERY = [sys.executable, "-m", "tunery"]
 PATIENCE_SECONDS = 400
 SMALL_MATMUL = {"op": "matmul", "m": 37, "n": 45, "k": 29}
+
+
+def service_of(store, working=True):
+    """For an app in this process, with no worker. All share one set of TVM's processes."""
+    return Service(store, lambda: None, lambda: working, TvmTasks(Settings()), _admission())
+
+
+@functools.cache
+def _admission():
+    return Admission(Settings())
 
 
 def operator(words):

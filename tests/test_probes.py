@@ -18,7 +18,9 @@ FLOAT8 = {"float8_e4m3fn", "float8_e5m2"}
 def test_a_job_measures_the_cpus_roof_and_counts_an_earlier_releases_work(store, settings):
     run_job(store, settings, request(trials=1))
     with store.engine.begin() as connection:
-        connection.exec_driver_sql("UPDATE workloads SET touched_bytes = NULL")
+        connection.exec_driver_sql(
+            "UPDATE workloads SET touched_bytes = NULL, sums_integers = NULL"
+        )
     assert store.search.find(Wanted(), 9, None)[0].place is None
     [record_set] = store.search.record_sets()
     job = run_queued(store, settings, store.roofs.measure(record_set.setup).job)

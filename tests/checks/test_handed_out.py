@@ -19,7 +19,7 @@ from tests.checks.test_models import model_of
 from tests.kernels import tir_workload
 from tests.support import PATIENCE_SECONDS, Server, random_arrays, require_tools
 from tunery import Client
-from tunery.logs.snippets import snippet_for, snippet_for_model
+from tunery.logs.snippets import snippet_for_job
 
 pytestmark = pytest.mark.slow
 
@@ -86,7 +86,7 @@ assert "(argument #0) is misaligned" in error_of(kernel, shifted(x), out)
 kernel(tvm.runtime.tensor(x), out)
 assert (out.numpy() == 80).all()
 """
-    paste(snippet_for(job.device, job.best, FOLDER), then, tmp_path)
+    paste(snippet_for_job(job, FOLDER), then, tmp_path)
 
     folder = server.download(f"/v1/jobs/{job.id}/kernel", tmp_path / "kernel")
     example, arrays = runpy.run_path(str(folder / "example.py")), random_arrays((64, 80), (80, 96))
@@ -102,7 +102,7 @@ def test_a_function_with_indices_from_python_and_from_c(server, client, tmp_path
     then = f"device = tvm.cpu(){EMBEDDING}"
     then += 'assert "table (argument #0) is mis" in error_of(kernel, shifted(table), *tensors[1:])'
     # With one thread, TVM drops any error that is raised in a parallel loop.
-    paste(snippet_for(job.device, job.best, FOLDER), then, tmp_path, TVM_NUM_THREADS="1")
+    paste(snippet_for_job(job, FOLDER), then, tmp_path, TVM_NUM_THREADS="1")
 
     folder = server.download(f"/v1/jobs/{job.id}/kernel", tmp_path / "kernel")
     ffi, runtime = Path(tvm_ffi.__file__).parent, Path(tvm.__file__).with_name("lib")
@@ -129,7 +129,7 @@ with tvm_ffi.use_raw_stream(device, 1234):
     kernel(*tensors)
 """
     notes = tmp_path / "notes"
-    snippet = snippet_for(job.device, job.best, FOLDER)
+    snippet = snippet_for_job(job, FOLDER)
     paste(snippet, then, tmp_path, STANDIN_NOTES=str(notes), **standin)
     assert "stream 1234" in notes.read_text(), "it must wait for the caller's stream"
 
@@ -139,7 +139,7 @@ def test_rocm_is_built_with_the_checks(server, client, tmp_path):
     require_tools("rocm")
     job = tuned(client, tir_workload(indirect.embedding()), tmp_path, target="rocm:gfx90a")
     then = 'print(kernel.mod.inspect_source("ll"))'
-    host = paste(snippet_for(job.device, job.best, FOLDER), then, tmp_path)
+    host = paste(snippet_for_job(job, FOLDER), then, tmp_path)
     folder = server.download(f"/v1/jobs/{job.id}/kernel", tmp_path / "kernel")
     for library in (host.encode(), (folder / "kernel.so").read_bytes()):
         assert b"table (argument #0) is misaligned" in library and b"IndexError" in library
@@ -167,7 +167,7 @@ def test_a_model_in_a_folder_with_a_space_in_a_dimension(client, tmp_path, prepa
     job = tuned(client, tmp_path / source, tmp_path, dims={"token's count": 37}, prepack=prepack)
     exporting = 'executable.export_library("m.so")\nexecutable = tvm.runtime.load_module("./m.so")'
     then = exporting + MODEL if prepack else MODEL
-    paste(snippet_for_model(job.workload, FOLDER, source), then, tmp_path)
+    paste(snippet_for_job(job, FOLDER, source), then, tmp_path)
 
 
 def test_a_model_in_a_script(client, tmp_path):
@@ -196,4 +196,4 @@ class Lookup:
     with builder.function("main", [ids]):
         builder.emit_func_output(builder.emit(tvm.relax.op.take(tvm.relax.const(TABLE), ids, 0)))
     job = tuned(client, builder.get(), tmp_path)
-    paste(snippet_for_model(job.workload, FOLDER, source), MODEL, tmp_path)
+    paste(snippet_for_job(job, FOLDER, source), MODEL, tmp_path)

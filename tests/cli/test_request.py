@@ -128,7 +128,7 @@ def test_bad_words(words, message):
         ("1", "one workload as a JSON object"),
         ("[]", "1 to 1,000 workloads"),
         (f"[{TEXT}, 1]", "entry 2: should hold one workload"),
-        (f'{json.dumps(CONV)}\n\n{{"op": "matmul"}}', "line 3: workload.m: Field required"),
+        (f'{json.dumps(CONV)}\n\n{{"op": "matmul"}}', "line 3: workload.m: give it a value"),
     ],
 )
 def test_bad_files(tmp_path, text, message):

@@ -1,13 +1,17 @@
 """Reading the dashboard's pages as a user would."""
 
+import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import tvm
 from playwright.sync_api import expect
+from tvm import te
 
-from tests.support import PATIENCE_SECONDS, wait_until
+from tests.support import PATIENCE_SECONDS, environment, wait_until
 
 CURVE = "Best speed against time"
 SECONDS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}
@@ -22,7 +26,9 @@ def card(page, title):
 
 
 def field(page, label):
-    return page.get_by_label(label, exact=True)
+    """A letter stands for an operator's size, whose label ends with it."""
+    is_letter = len(label) == 1
+    return page.get_by_label(re.compile(rf"\({label}\)$") if is_letter else label, exact=True)
 
 
 def press(page, name):
@@ -40,7 +46,9 @@ def plotted(page, title):
 
 def expect_problem(page, label, pattern):
     expect(field(page, label)).to_have_attribute("aria-invalid", "true")
-    expect(field(page, label)).to_have_accessible_description(pattern)
+    expect(field(page, label)).to_have_accessible_description(
+        re.compile(re.escape(pattern)) if isinstance(pattern, str) else pattern
+    )
 
 
 def job_shown(page):
@@ -72,7 +80,8 @@ def assert_times_were_seen(page, job_id, get):
     first = card(page, "Rules").locator("tbody tr").first
     expect(first).to_contain_text(re.compile(rf"{best['rule']}\s+winner"))
     expect(card(page, "Rules").locator("p").first).to_contain_text(f"{best['rule']} won")
-    assert times(card(page, "Rules").locator("table").first)[0] == rounded(best["latency_s"])
+    brief, raced = rounded(trials[winner - 1]["latency_s"]), rounded(best["latency_s"])
+    assert times(first) == [brief, raced]
     assert times(page.locator("dl > div", has_text="Latency")) == [rounded(best["latency_s"])]
     series = plotted(page, CURVE)
     [[_, top]] = series["winner"]
@@ -85,21 +94,50 @@ def assert_times_were_seen(page, job_id, get):
     expect(leaders.locator("tbody tr").first).to_contain_text(
         re.compile(rf"Trial {winner}\s+winner")
     )
-    assert times(leaders)[0] == rounded(best["latency_s"])
-    expect(pair).to_contain_text("its time as the winner")
-    assert times(pair.get_by_role("row", name="Result"))[0] == rounded(best["latency_s"])
+    assert times(leaders)[:2] == [brief, raced]
+    expect(pair.get_by_role("row", name="In the race")).to_contain_text(re.compile(r"\d"))
+    assert times(pair.get_by_role("row", name="Brief timing"))[0] == brief
+    assert times(pair.get_by_role("row", name="In the race"))[0] == raced
 
 
-def run_apply_tab(page, folder):
+def run_apply_tab(page, folder, **variables):
     """Download the log of the job shown, and run both snippets as they stand."""
     follow(page, "Apply")
-    with page.expect_download() as download:
-        press(page, "Download the log")
-    download.value.save_as(folder / download.value.suggested_filename)
-    options = {"cwd": folder, "check": True, "timeout": PATIENCE_SECONDS}
-    subprocess.run(["sh", "-c", snippet(page, "Unpack it")], **options)
-    subprocess.run([sys.executable, "-I", "-c", snippet(page, "Then run this")], **options)
+    download(page, "Download the log", folder)
+    run_shown(page, "Unpack it", folder)
+    return run_shown(page, "Then run this", folder, **variables)
+
+
+def download(page, button, folder):
+    with page.expect_download(timeout=PATIENCE_SECONDS * 1000) as started:
+        press(page, button)
+    started.value.save_as(folder / started.value.suggested_filename)
+
+
+def run_shown(page, title, folder, **variables):
+    """The output of a snippet of Python or of shell, which must give no warning."""
+    program = [sys.executable, "-I"] if "Python" in title or "Then run" in title else ["sh"]
+    variables = environment(folder / "home", **variables)
+    variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
+    options = {"cwd": folder, "env": variables, "timeout": PATIENCE_SECONDS, "text": True}
+    done = subprocess.run([*program, "-c", snippet(page, title)], capture_output=True, **options)
+    assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
+    return done.stdout
 
 
 def snippet(page, title):
     return page.get_by_role("group", name=title).inner_text()
+
+
+def curl_shown(page):
+    return snippet(page, "The same request with curl")
+
+
+def run_curl(command, folder):
+    command = command.replace("curl", "curl --silent --noproxy '*'", 1)
+    return json.loads(subprocess.check_output(["sh", "-c", command], cwd=folder))
+
+
+def doubling(name):
+    x = te.placeholder((33, 65), "float32", name)
+    return tvm.ir.save_json(te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)]))

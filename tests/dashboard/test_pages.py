@@ -6,10 +6,12 @@ import random
 import re
 import zipfile
 from dataclasses import replace
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
+from sqlalchemy import update
 
 from tests.dashboard.reading import (
     CURVE,
@@ -26,7 +28,6 @@ from tests.dashboard.reading import (
 from tests.db.steps import begun, failing, winning
 from tests.fleet.servers import free_port
 from tests.support import Server, request, wait_until
-from tunery.core.comparison import Comparison, SizeReport
 from tunery.core.records import NO_LIMIT
 from tunery.core.results import Timing, TrialStatus
 from tunery.core.roofs import Roof
@@ -34,6 +35,7 @@ from tunery.core.settings import Settings
 from tunery.cost_model.accuracy import Pairs
 from tunery.db.devices import Sighting
 from tunery.db.leases import Lease, SliceResult
+from tunery.db.models import WorkerRow, now
 from tunery.db.store import Store
 from tunery.db.winners import Winner
 from tunery.db.workers import Beat
@@ -63,7 +65,10 @@ def stored(tmp_path_factory):
         store.leases.take(waiting)
         store.leases.park(waiting, f"a measurer for {HTML}")
         store.devices.saw([Sighting(HTML, "1", DeviceInfo("cuda", HTML, 1, "{}"), "gpus:9090")])
+        store.leases.release(waiting)
         store.workers.beat(Beat(HTML, waiting.job_id, 0.5, {HTML: 0.25}, False))
+        with store.engine.begin() as connection:  # so that it is never taken for dead
+            connection.execute(update(WorkerRow).values(last_heard_at=now() + timedelta(days=1)))
         store.trials.save_cost_model("cpu", b"", 120, {"stride": 0.75, "steps": 0.25})
         for right in (20, 30, 45, 45):
             store.trainings.add("cpu", 120, Pairs(50, right))
@@ -224,6 +229,7 @@ def test_the_roof_is_measured_by_one_job_that_the_page_follows(page, stored):
         [job] = store.jobs.newest("queued", 9, None, "Roof of Chip")
         store.leases.take(lease := Lease(job.id, "mine"))
         store.leases.park(lease, "a measurer with Chip")
+        store.leases.release(lease)
         expect(roofline).to_contain_text("waiting for a measurer with Chip")
         store.leases.unpark_all()
         store.leases.take(lease)
@@ -258,40 +264,12 @@ def test_with_noisy_timings_every_time_was_seen_and_the_winner_is_first(page, st
     assert_times_were_seen(page, lease.job_id, lambda path: page.request.get(path, headers=headers))
     expect(card(page, "Two trials side by side")).to_contain_text("no limit")
     follow(page, "Search")
-    expect(card(page, "Rules")).to_contain_text(
-        "steady won when the kernels were timed side by side"
-    )
-
-
-def test_a_range_is_compared_at_the_top_with_its_speed_against_size(page, stored):
-    model = {"op": "model", "name": "m.onnx", "functions": [{"name": "dense", "module": "{}"}]}
-    job = stored.store.jobs.cancel(stored.store.jobs.submit(request(model)).id)
-    sizes = [
-        SizeReport(
-            sizes={"batch": 2, "length": n}, outcome="agrees", latency_s=n, source_latency_s=s
+    rival = min(trial.latency_s for trial in trials) * 1e6
+    expect(card(page, "Rules").locator("p").first).to_have_text(
+        re.compile(
+            rf"steady won the race.*brief\s+timings.* 1\.69 ms .* {rival:.0f} µs, so the race", re.S
         )
-        for n, s in ((1, 3), (64, 32))
-    ]
-    stored.store.comparisons.add(
-        job.id,
-        Comparison(
-            outcome="agrees", source="Peer", sizes=sizes, busy=True, unreached=["that branch"]
-        ),
     )
-    sign_in(page, f"/jobs/{job.id}")
-    expect(page.get_by_role("region").first).to_have_accessible_name("Compared with its source")
-    speeds = plotted(page, "Compared with its source")
-    assert speeds == {"built model": [[1, 3], [64, 0.5]], "Peer": [[1, 1], [64, 1]]}
-    shown = card(page, "Compared with its source")
-    expect(shown).to_contain_text(
-        re.compile(r"Speed\s*1\.22.*Worst size\s*0\.5\D.*length=64", re.S)
-    )
-    for sentence in ("slower than its source at 1 size", "too busy", "reached that branch"):
-        expect(shown).to_contain_text(sentence)
-    expect(card(page, "Functions")).to_contain_text("not tuned")
-    follow(page, "Time and failures")
-    page.goto("/#/?search=m.onnx")
-    expect(page.locator("tbody tr")).to_contain_text(re.compile("1 function(?!s)"))
 
 
 def test_the_apis_description_needs_no_other_host(page):

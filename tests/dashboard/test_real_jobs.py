@@ -7,12 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 import tvm
 from playwright.sync_api import expect
-from tvm import te
 
 from tests.dashboard.reading import (
     CURVE,
@@ -20,6 +17,8 @@ from tests.dashboard.reading import (
     assert_no_markup,
     assert_times_were_seen,
     card,
+    curl_shown,
+    doubling,
     expect_problem,
     field,
     follow,
@@ -27,12 +26,10 @@ from tests.dashboard.reading import (
     plotted,
     press,
     run_apply_tab,
+    run_curl,
     snippet,
 )
-from tests.models import small
-from tests.precision import networks
 from tests.support import (
-    PATIENCE_SECONDS,
     SMALL_MATMUL,
     environment,
     request,
@@ -44,16 +41,6 @@ from tunery.workloads.catalog import OPERATORS, parse_workload
 pytestmark = pytest.mark.slow
 
 SO_FAR = "best trial so far"
-COMPARISON = "Compared with its source"
-
-
-def curl_shown(page):
-    return snippet(page, "The same request with curl")
-
-
-def run_curl(command, folder):
-    command = command.replace("curl", "curl --silent --noproxy '*'", 1)
-    return json.loads(subprocess.check_output(["sh", "-c", command], cwd=folder))
 
 
 def check_first_job(server, with_tunery, with_curl, folder):
@@ -67,11 +54,6 @@ def check_first_job(server, with_tunery, with_curl, folder):
     second = run_curl(with_curl, folder)
     server.http.post(f"/v1/jobs/{second['id']}/cancel")
     assert (job["workload"], job["seconds"]) == (second["workload"], 30)
-
-
-def doubling(name):
-    x = te.placeholder((33, 65), "float32", name)
-    return tvm.ir.save_json(te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)]))
 
 
 def test_from_the_form_to_the_log_and_a_second_job_cancelled(page, server, tmp_path):
@@ -155,15 +137,21 @@ def test_from_the_form_to_the_log_and_a_second_job_cancelled(page, server, tmp_p
 def test_errors_stand_beside_their_fields(page, server):
     page.foreseen.append("422")
     page.goto("/#/new?op=conv2d")
-    for label, text in {"c": "", "h": "1,024", "kernel": "3x0", "Seconds": HTML}.items():
+    for label, text in {"c": "", "h": "1,024", "Window": "0", "Seconds": HTML}.items():
         field(page, label).fill(text)
     page.get_by_role("radio", name="Another").check()
     field(page, "Its name or JSON").fill("abacus")
     press(page, "Submit job")
-    causes = {"c": "required", "h": "integer", "kernel": "equal to 1", "Seconds": "<img src"}
+    causes = {
+        "c": "^Give it a value",
+        "h": "integer",
+        "Window": r"^Input [^.]* 1 \(got 0\)\.$",
+        "Seconds": "<img src",
+    }
     for label, cause in (causes | {"Its name or JSON": "abacus"}).items():
         expect_problem(page, label, re.compile(cause))
     expect(field(page, "c")).to_be_focused()
+    expect(field(page, "Input channels (c)")).to_have_attribute("placeholder", "such as 64")
     expect(field(page, "w")).to_have_value("56")
     assert_no_markup(page)
 
@@ -178,14 +166,14 @@ def test_errors_stand_beside_their_fields(page, server):
         press(page, "Submit job")
         expect_problem(page, "Its name or JSON", re.compile(cause))
     page.get_by_role("radio", name="CPU").check()
-    field(page, "shape").fill("60000, 60000")
+    field(page, "Shape").fill("60000, 60000")
     press(page, "Submit job")
     expect(card(page, "Workload").get_by_role("alert")).to_contain_text("limit")
     assert not server.http.get("/v1/jobs?search=softmax").json()["jobs"]
 
     page.get_by_role("link", name="Records").click()
     page.go_back()
-    expect(field(page, "shape")).to_have_value("60000, 60000")
+    expect(field(page, "Shape")).to_have_value("60000, 60000")
     page.reload()
     field(page, "Operator").select_option("conv2d")
     expect(field(page, "h")).to_have_value("1,024")
@@ -199,6 +187,8 @@ def test_every_operator_and_preset_makes_a_valid_request(page):
     for name, operator in OPERATORS.items():
         field(page, "Operator").select_option(name)
         expect(page.locator("pre")).to_contain_text(f'"{name}"')
+        for label in card(page, "Workload").locator("label").all_inner_texts():
+            assert re.fullmatch(r"[A-Z][\w ]+( \(\w\))?", label) and "_" not in label, label
         assert body().workload == parse_workload(operator.example())
     presets = page.evaluate("import('./dashboard/static/form/presets.js').then(m => m.PRESETS)")
     for name, workload in presets.items():
@@ -222,7 +212,13 @@ def test_a_tir_file_whose_names_hold_html(page, server, tmp_path):
     file.write_text("@T.prim_func")
     field(page, "TIR file").set_input_files(file)
     press(page, "Submit job")
-    expect_problem(page, "TIR file", re.compile("for TVMScript, use tunery tune"))
+    expect_problem(page, "TIR file", re.compile("For TVMScript, use tunery tune"))
+    (model := tmp_path / "model.onnx").write_bytes(b"\x08\x07\x12\xff\x00pytorch")
+    field(page, "TIR file").set_input_files(model)
+    press(page, "Submit job")
+    expect_problem(
+        page, "TIR file", re.compile(r"^The file is not the JSON [ -~]*tab ONNX model\.")
+    )
 
     function = tvm.ir.load_json(doubling("x"))
     file.write_text(tvm.ir.save_json(tvm.IRModule({"a": function, "b": function})))
@@ -250,115 +246,6 @@ def test_a_tir_file_whose_names_hold_html(page, server, tmp_path):
     assert server.finished(run_curl(curl_shown(page), tmp_path)["id"])["state"] == "succeeded"
 
 
-def test_an_onnx_file_is_submitted(page, server, tmp_path):
-    page.foreseen.append("422")
-    onnx.save(small.onnx_model(), file := tmp_path / "<b>small & co.onnx")
-    page.goto("/#/new?source=onnx")
-    field(page, "ONNX file").set_input_files(file)
-    press(page, "Submit job")
-    expect_problem(page, "Dynamic dimensions", re.compile("as in batch=1"))
-    field(page, "Dynamic dimensions").fill("batch=2")
-    press(page, "Submit job")
-    expect(page.get_by_role("heading", level=1)).to_have_text(f"{file.name} batch=2")
-    press(page, "Cancel job")
-    expect(page.get_by_text("cancelled", exact=True)).to_be_visible()
-    expect(card(page, COMPARISON)).to_contain_text("The built model was not checked")
-
-
-def test_a_tuned_model_is_downloaded_for_onnx_runtime(page, server, tmp_path):
-    onnx.save(small.onnx_model(), file := tmp_path / "small.onnx")
-    query = {"dim": "batch=2", "trials": 0, "check": False, "name": file.name}
-    job = server.http.post("/v1/models", params=query, content=file.read_bytes()).json()
-    page.goto(f"/#/jobs/{job['id']}?tab=apply")
-    field(page, "The model's ONNX file").set_input_files(file, timeout=PATIENCE_SECONDS * 1000)
-    with page.expect_download(timeout=PATIENCE_SECONDS * 1000) as download:
-        press(page, "Download the compiled model")
-    download.value.save_as(tmp_path / download.value.suggested_filename)
-    subprocess.run(["sh", "-c", snippet(page, "Unpack the model")], cwd=tmp_path, check=True)
-    code = snippet(page, "Open it in Python") + "\nprint(session.get_inputs()[0].name)"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"ids\n"
-
-
-def test_a_model_is_compared_with_its_source(page, server, tmp_path):
-    page.foreseen.append("422")
-    x = np.array([0, 1, 2], "float32")
-    model = small.graph([onnx.helper.make_node("Neg", ["x"], [HTML])], {"x": x}, outputs=[HTML])
-    onnx.save(model, tmp_path / "neg.onnx")
-    np.savez(tmp_path / "short.npz", x=x[:2])
-    np.savez(tmp_path / "my inputs.npz", x=x * 21)
-    page.goto("/#/new?source=onnx")
-    field(page, "ONNX file").set_input_files(tmp_path / "neg.onnx")
-    field(page, "Trials").fill("0")
-    field(page, "Inputs to compare on").set_input_files(tmp_path / "short.npz")
-    press(page, "Submit job")
-    expect_problem(page, "Inputs to compare on", re.compile(r"has shape \[2\]"))
-    field(page, "Inputs to compare on").set_input_files(tmp_path / "my inputs.npz")
-    by_curl = server.finished(run_curl(curl_shown(page), tmp_path)["id"])
-    assert by_curl["comparison"]["outputs"][0]["largest_value"] == 42
-
-    press(page, "Submit job")
-    job = server.finished(job_shown(page))
-    shown = card(page, COMPARISON)
-    expect(shown).to_contain_text("The built model gives the outputs of ONNX Runtime")
-    expect(shown.get_by_role("row").last).to_have_text(f"{HTML}agrees042")
-    speed = float(re.search(r"Speed\s+([\d.]+)", shown.inner_text())[1])
-    assert speed == pytest.approx(job["comparison"]["speed_vs_source"], rel=0.01)
-    assert_no_markup(page)
-    run_apply_tab(page, tmp_path)
-
-    failure = {"outcome": "failed", "reason": "it is wrong", "operator": HTML}
-    server.http.put(f"/v1/jobs/{job['id']}/comparison", json=failure)
-    page.reload()
-    expect(shown).to_contain_text(f"The built model failed this check, first at {HTML}.")
-    assert_no_markup(page)
-
-
-def test_a_bound_on_the_error_is_asked_for_and_each_layer_is_shown(page, server, tmp_path):
-    page.foreseen.append("422")
-    nodes = [onnx.helper.make_node("Conv", ["x", "w"], [HTML])]
-    weights, examples = networks.weights(0, w=(16, 16, 1, 1)), networks.images(4)
-    model = small.graph(nodes, examples[0], weights, outputs=[HTML])
-    path, paths = networks.saved(tmp_path, model, examples)
-    page.goto("/#/new?source=onnx")
-    field(page, "ONNX file").set_input_files(path)
-    field(page, "Trials").fill("0")
-    field(page, "Largest relative error").fill("0.05")
-    field(page, "Inputs to compare on").set_input_files(paths[:2])
-    press(page, "Submit job")
-    expect_problem(page, "Largest relative error", re.compile("at least 4 files"))
-    field(page, "Inputs to compare on").set_input_files(paths)
-    press(page, "Submit job")
-    found = server.finished(job_shown(page))["comparison"]["precision"]
-    shown = card(page, "Precision")
-    expect(shown).to_contain_text("on 2 examples that did not calibrate it")
-    shown.get_by_text("Each layer's precision").click()
-    expect(shown.get_by_role("row").last).to_have_text(HTML + found["layers"][HTML])
-    assert_no_markup(page)
-
-
-def test_a_model_shows_its_functions_and_is_tuned_more(page, server):
-    functions = [
-        {"name": HTML, "calls": 3, "module": doubling("x")},
-        {"name": "broken", "module": "{}"},
-    ]
-    job = server.tune({"op": "model", "name": HTML, "functions": functions}, trials=2)
-    page.goto(f"/#/jobs/{job['id']}")
-    expect(page.get_by_role("heading", level=1)).to_have_text(HTML)
-    expect(card(page, "Functions").last).to_contain_text(job["functions"][1]["error"])
-    both, [tuned, _] = plotted(page, "The heaviest functions"), job["functions"]
-    assert both["before"] == [[pytest.approx(tuned["untuned_s"]), HTML]]
-    assert both["after"] == [[pytest.approx(tuned["latency_s"]), HTML]]
-    follow(page, HTML)
-    expect(card(page, "Rules")).to_contain_text("It does not apply:")
-    assert tuned["rule"] in plotted(page, CURVE)
-    assert_no_markup(page)
-
-    more = server.http.post(f"/v1/jobs/{job['id']}/more", json={"trials": 1}).json()
-    more = server.finished(more["id"])
-    assert [f["state"] for f in more["functions"]] == ["tuned", "failed"]
-    assert more["workload"] == job["workload"] | {"retune": True}
-
-
 @pytest.mark.parametrize(
     ("workload", "target"),
     [
@@ -379,21 +266,4 @@ def test_the_snippets_apply_each_kind_of_log(page, server, tmp_path, workload, t
     page.goto(f"/#/jobs/{job['id']}")
     kind = "replacement" if workload["op"] == "attention" else "trace"
     expect(card(page, "Rules")).to_contain_text(f"The kernel is a {kind}.")
-    run_apply_tab(page, tmp_path)
-
-
-def test_the_snippets_build_a_model_for_a_range_of_sizes(page, server, tmp_path):
-    model = small.graph(
-        [onnx.helper.make_node("Neg", ["x"], ["y"])], {"x": np.ones(3, "float32")}, outputs=["y"]
-    )
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "length"
-    onnx.save(model, tmp_path / "my model.onnx")
-    page.goto("/#/new?source=onnx")
-    field(page, "ONNX file").set_input_files(tmp_path / "my model.onnx")
-    field(page, "Dynamic dimensions").fill("length=1..4")
-    field(page, "Trials").fill("0")
-    press(page, "Submit job")
-    sizes = server.finished(job_shown(page))["comparison"]["sizes"]
-    timed = sorted(each["sizes"]["length"] for each in sizes if each["latency_s"])
-    assert [x for x, _ in plotted(page, COMPARISON)["built model"]] == timed
     run_apply_tab(page, tmp_path)

@@ -7,20 +7,17 @@ from datetime import timedelta
 
 import pytest
 
-from tests.db.steps import begun, failing, winning
+from tests.db.steps import begun, failing, model_job, winning
 from tests.support import request
 from tunery.core.errors import InvalidError, NotFoundError
-from tunery.core.jobs import FunctionState
 from tunery.core.results import Timing, TrialStatus
 from tunery.core.roofs import Roof
 from tunery.cost_model.accuracy import Pairs
 from tunery.db import job_details, trainings, workers
-from tunery.db.functions import FunctionChange
 from tunery.db.leases import Lease, SliceResult
 from tunery.db.record_search import Wanted
 from tunery.db.workers import Beat
 from tunery.job_request import Budget
-from tunery.workloads.function import Function
 from tunery.workloads.tensors import TensorSpec
 
 
@@ -62,71 +59,6 @@ def test_decisions_that_tvm_drew_are_named_by_their_step(store):
     assert store.details.decisions(lease.job_id, None, 2) is None
 
 
-def test_records_are_searched(store):
-    shapes = {
-        "conv": [(1, 64, 56, 56)],
-        "pool": [(156, 560)],
-        "100%": [(56,)],
-        "product": [(32, 96), (48, 96), (32, 48)],
-    }
-    for threads, (name, own) in enumerate(shapes.items(), 1):
-        dtype = "bfloat16" if name == "pool" else "float16"
-        arguments = tuple(TensorSpec("56, 56", shape, dtype) for shape in own)
-        lease, _ = begun(store, name, threads, arguments=arguments)
-        store.leases.commit(lease, winning(1.0, rule=f"rule_{threads}"))
-
-    def found(text="", before=None, **wanted):
-        return [r.title.split()[1] for r in store.search.find(Wanted(text, **wanted), 9, before)]
-
-    assert found() == ["product", "100%", "pool", "conv"] and found(before=2) == ["conv"]
-    for text in ("CONV work", "56x56", "64, 56 X 56", "[1, 64, 56, 56]", "1", "rule_1", "conv 56"):
-        assert found(text) == ["conv"], text
-    assert found("56") == ["100%", "conv"] and found("bfloat16") == ["pool"]
-    assert found("float16") == found(dtype="float16") == ["product", "100%", "conv"]
-    assert found("32x48x96") == found("96x32x48") == ["product"]
-    assert found("%") == found(setup=3) == ["100%"]
-    assert found("32x48x56") == found("56x5") == found("pool 56") == found("shape") == []
-    assert found(timing=Timing.EMULATED) == found("\0", dtype="\0") == []
-    record_sets = [
-        (each.threads, each.requested_as, each.records) for each in store.search.record_sets()
-    ]
-    assert record_sets == [(threads, "cpu", 1) for threads in (1, 2, 3, 4)]
-
-
-def model_job(store, *names):
-    """A running model, with the task of each function."""
-    functions = [{"name": name, "module": "{}"} for name in names]
-    job = store.jobs.submit(request({"op": "model", "name": "MiniLM.onnx", "functions": functions}))
-    store.leases.take(lease := Lease(job.id, "mine"))
-    ids = [store.trials.intern_workload(Function(n, "{}", "", (), 1e9), "", None)[0] for n in names]
-    loaded = {place: FunctionChange(workload_id=each) for place, each in enumerate(ids)}
-    store.leases.commit(lease, SliceResult(functions=loaded))
-    store.leases.begin_on(lease, store.trials.intern_setup("cpu", "{}", "Chip", 2))
-
-    def tune(place, latency):
-        change = {place: FunctionChange(FunctionState.TUNING)}
-        store.leases.commit(
-            lease, replace(winning(latency), workload_id=ids[place], functions=change)
-        )
-
-    return job.id, tune
-
-
-def test_records_are_found_by_an_operators_options_and_by_their_model(store):
-    operator = request({"op": "elementwise", "shape": [9]}).workload
-    function = Function("sum", "{}", "", (), 9)
-    store.trials.intern_workload(function, operator.title(), operator.model_dump(mode="json"))
-    store.leases.commit(begun(store, "sum")[0], winning(1.0))
-    model_job(store, "fused_dense")[1](0, 1.0)
-
-    def found(text):
-        return [r.function or r.title for r in store.search.find(Wanted(text), 9, None)]
-
-    assert found("ADD") == [operator.title()] and "add" not in operator.title()
-    assert found("minilm") == found("dense") == ["fused_dense"]
-    assert found("function") == []
-
-
 def test_shares_wait_for_every_function_and_none_is_tuning_once_the_job_has_ended(store):
     def functions(job_id):
         return [(each.name, each.state, each.share) for each in store.jobs.get(job_id).functions]
@@ -140,6 +72,26 @@ def test_shares_wait_for_every_function_and_none_is_tuning_once_the_job_has_ende
     tune(0, 1.0)
     store.jobs.cancel(part)
     assert functions(part) == [("c", "tuned", None), ("d", "waiting", None)]
+
+
+def test_a_range_has_its_shares_at_each_size(store):
+    sampled = {f"{f} at n={n}": f"n={n}" for n in (1, 8) for f in ("dense", "norm")}
+    job_id, tune = model_job(store, *sampled, "fixed", sampled_at=sampled)
+    for place, latency in enumerate((2.0, 1.0, 16.0, 3.0, 1.0)):
+        tune(place, latency)
+    functions = store.jobs.get(job_id).functions
+    at = {n: {f.function: f.shares[n] for f in functions if n in f.shares} for n in ("n=1", "n=8")}
+    assert at["n=1"] == {"dense": 0.5, "norm": 0.25, "fixed": 0.25}
+    assert at["n=8"] == {"dense": 0.8, "norm": 0.15, "fixed": 0.05}
+    assert [each.share for each in functions] == [0.8, 0.5, 0.25, 0.25, 0.15]
+
+
+def test_a_function_with_no_trial_is_not_called_tuned(store):
+    first, tune = model_job(store, "a")
+    tune(0, 1.0)
+    second, _ = model_job(store, "a", retune=True)
+    states = [store.jobs.cancel(each).functions[0].state for each in (first, second)]
+    assert states == ["tuned", "reused"]
 
 
 def test_a_timed_record_takes_the_place_of_an_untimed_one(store):
@@ -188,11 +140,13 @@ def test_one_job_measures_a_roof_and_each_record_has_the_roof_of_its_dtype(store
 
 def test_workers_and_what_waits_for_them(store, monkeypatch):
     held, _ = begun(store)
+    store.workers.beat(Beat("a", None, 0, {}, False))
     queued = [store.jobs.submit(request()).id for _ in range(3)]
     store.leases.take(parked := Lease(queued[1], "mine"))
     store.leases.park(parked, "a GPU")
+    store.leases.release(parked)
     waiting = [(each.waiting_for, each.jobs, each.oldest_id) for each in store.workers.waiting()]
-    assert waiting == [(None, 2, queued[0]), ("a GPU", 1, queued[1])]
+    assert waiting == [("its turn", 2, queued[0]), ("a GPU", 1, queued[1])]
     for name in "aab":
         store.workers.beat(Beat(name, held.job_id, 0.5, {"gpu": 0.25}, False))
     store.workers.forget("b")

@@ -1,14 +1,18 @@
 """Whose turn it is, and what happens when a message or a worker is lost."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
+from sqlalchemy import update
 
 from tests.db.steps import begun, winning
 from tests.support import request, wait_until
 from tunery.core.errors import ConflictError, InvalidError
 from tunery.db.leases import Lease
+from tunery.db.models import WorkerRow, now
 from tunery.db.store import Store
+from tunery.db.workers import Beat
 from tunery.workers.worker import Worker
 
 WEEK = 7 * 24 * 3600
@@ -65,7 +69,9 @@ def test_a_job_says_when_it_waits_for_a_turn(store):
         return store.jobs.get(job_id).waiting_for
 
     alone = store.jobs.submit(request())
-    assert alone.waiting_for is None
+    assert alone.waiting_for == "a worker, and none is running"
+    store.workers.beat(Beat("worker", None, 0, {}, False))
+    assert waits_for(alone.id) is None
     running, _ = begun(store, job=alone)
     equal, lower = (store.jobs.submit(request(priority=p)).id for p in (0, -1))
     expected = [None, "its turn", "jobs of a higher priority"]
@@ -76,6 +82,21 @@ def test_a_job_says_when_it_waits_for_a_turn(store):
     begun(store, job=store.jobs.get(equal))
     assert (waits_for(alone.id), waits_for(equal)) == ("its turn", None)
     assert store.jobs.cancel(lower).waiting_for is None
+
+
+def test_a_dead_workers_last_word_does_not_count(store):
+    job_id, cpu = store.jobs.submit(request()).id, "the CPU"
+    store.workers.beat(Beat("host:1", job_id, 0, {}, False))
+    store.leases.take(lease := Lease(job_id, "host:1 token"))
+    store.leases.set_waiting(lease, cpu)
+    assert store.jobs.get(job_id).waiting_for == cpu
+    assert [(each.state, each.waiting_for) for each in store.workers.all()] == [("waiting", cpu)]
+    with store.engine.begin() as connection:
+        connection.execute(update(WorkerRow).values(last_heard_at=now() - timedelta(seconds=7)))
+    assert store.jobs.get(job_id).waiting_for == "a worker, and none is running"
+    store.workers.beat(Beat("host:2", None, 0, {}, False))
+    assert store.jobs.get(job_id).waiting_for.startswith("another worker")
+    assert store.workers.waiting()[0].waiting_for.startswith("another worker")
 
 
 def test_in_a_fleet_a_job_with_no_trials_does_not_wait_for_its_message(store, settings, processes):

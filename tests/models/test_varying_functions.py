@@ -113,7 +113,7 @@ def test_a_function_from_a_script_and_from_the_client(tmp_path):
             "h: this field cannot be a range in conv2d; only n can",
         ),
         ("matmul m=1..8 n=4 k=4 constant_weights=true", "combined with constant_weights or int4"),
-        ("matmul m=1..8 n=4", "k: Field required"),
+        ("matmul m=1..8 n=4", "k: give it a value"),
     ],
 )
 def test_what_cannot_vary(words, cause):

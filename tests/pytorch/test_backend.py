@@ -239,4 +239,4 @@ def test_the_graphs_of_one_compiled_function_share_its_budget(tmp_path):
 
 def test_the_client_takes_an_exported_program_with_its_dims(tmp_path):
     with Server(tmp_path) as server:
-        run(EXPORTED, tmp_path, server.url)
+        assert "Warning" not in run(EXPORTED, tmp_path, server.url).stderr

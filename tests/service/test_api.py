@@ -1,27 +1,28 @@
 """The routes, on a store that no worker serves."""
 
 import contextlib
+import io
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from fastapi.testclient import TestClient
 
 from tests.db.steps import begun, winning
-from tests.support import SMALL_MATMUL
-from tunery.core.settings import Settings
+from tests.support import SMALL_MATMUL, service_of
+from tunery.core.results import Timing
 from tunery.db.store import Store
 from tunery.job_request import MAX_REQUEST_BYTES
 from tunery.service.app import create_app
-from tunery.service.context import Service
-from tunery.workers.tvm_tasks import MOST_WAITING, TvmTasks
+from tunery.workers.tvm_tasks import MOST_WAITING
 
 JSON = {"Content-Type": "application/json"}
 
 
 def client_of(store, token=None, working=True):
-    app = create_app(Service(store, lambda: None, lambda: working, TvmTasks(Settings())), token)
+    app = create_app(service_of(store, working), token)
     return TestClient(app, base_url="http://127.0.0.1:8000")
 
 
@@ -77,6 +78,17 @@ def test_a_submitted_job_is_queued_with_a_default_budget(client):
         ({"target": "abacus"}, "target", "unknown target 'abacus'"),
         ({"target": "cuda:pascal"}, "target", "unknown target"),
         ({"target": {"kind": "abacus"}}, "target", "unknown target kind"),
+        ({"target": "nvidia/nvidia-h1000"}, "target", "TVM has no tag"),
+        ({"target": "rocm:gfx1100"}, "target", "64-wide wavefronts"),
+        ({"target": {"kind": "llvm", "mcpu": "abacus"}}, "target", "no processor 'abacus'"),
+        ({"target": {"kind": "hexagon", "mcpu": "v1"}}, "target", "unknown mcpu"),
+        ({"workload": {"op": "matmul", "m": 1, "n": 1}}, "workload.k", "give it a value"),
+        ({"workload": {"m": 1}}, "workload.op", "name an operator"),
+        (
+            {"workload": {"op": "conv2d", "c": 1, "h": 2, "w": 2, "k": 1, "kernel": 0}},
+            "workload.kernel.0",
+            "(got 0)",
+        ),
         ({"target": 7}, "target", "unknown target"),
         ({"trials": -1}, "trials", "(got -1)"),
         ({"seconds": 0}, "seconds", "(got 0)"),
@@ -216,7 +228,7 @@ def test_an_upload_is_refused_before_it_is_read(client, path):
 
 
 def test_a_read_only_token_cannot_write(store):
-    service = Service(store, lambda: None, lambda: True, TvmTasks(Settings()))
+    service = service_of(store)
     client = TestClient(create_app(service, "writer", "reader"))
     client.headers["Authorization"] = "Bearer reader"
     assert client.get("/v1/jobs").status_code == client.get("/metrics").status_code == 200
@@ -254,3 +266,30 @@ def test_jobs_are_searched_and_tuned_more(client):
     assert found(search=other["id"]) == found(target="cpu") == [other["id"]]
     assert found(search="m=_7") == []
     assert problem(client.get("/v1/jobs?target=abacus"), 422)[0] == "target"
+
+
+def test_a_body_of_other_bytes_is_not_quoted(client):
+    answer = client.post("/v1/jobs", content=b"\x08\x07\x12\xff\xfe\x80", headers=JSON)
+    assert problem(answer, 422) == ("body", "not valid JSON: it is not text in UTF-8")
+
+
+def test_a_replaced_untimed_record_leaves_the_list_and_the_targets_log(client, store):
+    def untimed_log():
+        return client.get("/v1/logs", params={"timing": "none"})
+
+    def titles():
+        manifest = zipfile.ZipFile(io.BytesIO(untimed_log().content)).read("manifest.json")
+        return [each["title"] for each in json.loads(manifest)["workloads"]]
+
+    for name in "12":
+        store.leases.commit(begun(store, name)[0], winning(None, timing=Timing.NONE))
+    assert titles() == ["workload 1", "workload 2"]
+    store.leases.commit(begun(store, "1")[0], winning(1.0))
+    assert titles() == ["workload 2"]
+    records = client.get("/v1/records").json()["records"]
+    assert [(r["title"], r["timing"]) for r in records] == [
+        ("workload 2", "none"),
+        ("workload 1", "measured"),
+    ]
+    store.leases.commit(begun(store, "2")[0], winning(1.0))
+    assert "there are some with timing measured" in problem(untimed_log(), 404)[1]

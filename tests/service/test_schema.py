@@ -10,11 +10,10 @@ import schemathesis
 from schemathesis.checks import not_a_server_error
 
 from tests.db.steps import begun, winning
+from tests.support import service_of
 from tunery.core.settings import Settings
 from tunery.db.store import Store
 from tunery.service.app import create_app
-from tunery.service.context import Service
-from tunery.workers.tvm_tasks import TvmTasks
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +29,7 @@ def service(request, tmp_path_factory):
         lease, _ = begun(store)
         store.leases.commit(lease, winning(1.0))
         store.jobs.cancel(lease.job_id)
-        yield Service(store, lambda: None, lambda: True, TvmTasks(settings)), lease.job_id
+        yield service_of(store), lease.job_id
 
 
 def test_no_request_gives_a_server_error(service):

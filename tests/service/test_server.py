@@ -10,12 +10,14 @@ import numpy as np
 import psutil
 import pytest
 import tvm
+from tvm import te
 
 from tests import functions
 from tests.kernels import tir_workload
 from tests.support import (
     Server,
     apply_with_stock_tvm,
+    operator,
     random_arrays,
     tunery,
     wait_until,
@@ -87,10 +89,28 @@ def test_a_job_without_a_measurer_waits_and_says_for_what(server):
     assert server.job(waiting)["state"] == "queued"
 
 
-def test_a_function_that_only_tvm_can_refuse_fails_its_job(server):
-    job = server.tune(tir_workload(functions.write_out_of_bounds))
-    assert job["state"] == "failed"
-    assert job["error"].startswith("workload.module: an access is out of bounds")
+def test_a_function_that_only_tvm_can_refuse_gets_no_job(server):
+    def refusal(workload):
+        answer = server.http.post("/v1/jobs", json={"workload": workload, "trials": 0})
+        assert answer.status_code == 422, answer.text
+        return "{field}: {cause}".format(**answer.json()["errors"][0])
+
+    before = server.http.get("/v1/jobs").json()["jobs"]
+    outside = tir_workload(functions.write_out_of_bounds)
+    assert refusal(outside).startswith("workload.module: an access is out of bounds")
+    x = te.placeholder((te.var("n"),), "float32")
+    varying = te.create_prim_func([x, te.compute(x.shape, lambda i: x[i] + 1)])
+    assert "has a dynamic shape" in refusal(tir_workload(varying))
+    nibbles = operator("matmul m=8 n=8 k=32 dtype=int4 transpose_b=true").prim_func()
+    assert "only for CUDA" in refusal(tir_workload(nibbles))
+    assert len(server.http.get("/v1/jobs").json()["jobs"]) == len(before)
+
+
+def test_a_transpose_has_a_time_and_no_rate_of_arithmetic(server):
+    best = server.tune({"op": "transpose", "shape": [40, 24]}, trials=1)["best"]
+    assert best["latency_s"] and best["gflops"] is None
+    [record] = server.http.get("/dashboard/records?search=transpose").json()["records"]
+    assert record["gflops"] is None
 
 
 def test_killing_every_child_costs_the_job_nothing(server):

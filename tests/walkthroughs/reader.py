@@ -74,5 +74,5 @@ class Reader(contextlib.ExitStack):
     def _run(self, *command):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         done = subprocess.run(command, timeout=PATIENCE_SECONDS, **streams, **self._place())
-        assert done.returncode == 0, done.stdout
+        assert done.returncode == 0 and not re.search(r"\w*Warning:", done.stdout), done.stdout
         return done.stdout

@@ -100,7 +100,7 @@ def test_the_service_walkthrough(tmp_path, postgres):
         reader.shell()
         assert manifest(tmp_path / "log")["timing"] == "measured"
         for part in reversed(parts):
-            part.stop(signal.SIGINT)
-            assert "Traceback" not in part.said()
+            assert part.stop(signal.SIGINT) == 0, part.said()
+            assert not re.search("Traceback|Warning", part.said()), part.said()
         assert AGREES in reader.python(WITHOUT_TUNERY)
         assert not list(tmp_path.rglob("tunery.db")), "all state is in PostgreSQL"

@@ -18,7 +18,7 @@ X = te.placeholder((8, 50), "float32", "x")
     [("softmax shape=8,50", 5 * 400), ("matmul m=3 n=5 k=7", 210), ("transpose shape=8,50", 0)],
 )
 def test_a_polynomial_counts_as_the_function_that_it_stands_for(words, operations):
-    counts = [operations_in(operator(words).prim_func(native)) for native in (False, True)]
+    counts = [operations_in(operator(words).prim_func(native)).total for native in (False, True)]
     assert counts == [pytest.approx(operations, rel=0.05)] * 2
 
 
@@ -39,3 +39,14 @@ def test_a_function_is_titled_by_its_name_or_its_last_block():
     damaged = json.loads(tvm.ir.save_json(function))
     damaged["nodes"][damaged["root_index"]]["data"]["params"] = 0
     assert title(damaged) == "TIR function"
+
+
+def test_only_sums_of_integer_products_count_as_such():
+    def share(function):
+        counted = operations_in(function)
+        return counted.in_integer_sums / counted.total
+
+    rounded = te.compute(X.shape, lambda *at: te.round(X[at] * 3).astype("uint8"))
+    assert share(te.create_prim_func([X, rounded])) == 0
+    assert share(operator("decode_matmul m=2 k=64 n=8").prim_func()) == 0
+    assert share(operator("matmul m=3 n=5 k=7 dtype=int8").prim_func()) == 1

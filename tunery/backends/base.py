@@ -98,6 +98,7 @@ class Backend:
     pass_config: ClassVar[Mapping[str, bool]] = {}
     environment: ClassVar[Mapping[str, str]] = {}
     build_script: ClassVar[Path | None] = None  # its `build` takes the place of `tvm.compile`
+    runs_models: ClassVar[bool] = True  # in stock TVM's own runtime
     snippet_ending: ClassVar[str] = ""  # Python to show after `kernel` has been built
 
     def preload(self) -> None:
@@ -116,6 +117,11 @@ class Backend:
         if self.short_form and re.fullmatch(self.short_form[1], value):
             return {"kind": kind, self.short_form[0]: value}
         return None
+
+    def name_of(self, config: Config) -> str:
+        """Its kind, with the architecture if the target has one, as in `cuda:sm_90`."""
+        architecture = config.get(self.short_form[0] if self.short_form else "mcpu")
+        return f"{self.kind}:{architecture}" if architecture else self.kind
 
     def owns(self, config: Config) -> bool:
         return bool(config["kind"] == self.target_kind)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunery.backends.base import ResolvedTarget
-from tunery.backends.registry import backend_for
+from tunery.backends.registry import HOST, backend_for
 from tunery.backends.targets import target_name
 from tunery.backends.tvm_targets import tvm_target
 from tunery.core.targets import HOST_CPU, TargetSpec
@@ -23,3 +23,8 @@ def resolve_target(
     devices = [device for device in attached if device.kind == backend.kind]
     resolved = backend.resolve(requested, config, host, devices)
     return replace(resolved, description=target_name(requested))
+
+
+def resolve_without_devices(requested: TargetSpec) -> ResolvedTarget:
+    """Enough to tell whether any worker could take the target."""
+    return resolve_target(requested, HOST.local_device(1).describe(), [])

@@ -10,19 +10,21 @@ from rich.console import Console
 from tunery.backends.targets import named_target
 from tunery.cli.check import ModelFile
 from tunery.cli.files import existing
+from tunery.cli.gateways import open_gateway
 from tunery.cli.progress import Wait, showing_progress
 from tunery.cli.report import plain_console, speed_lines
 from tunery.cli.runs import runner_for
 from tunery.cli.tune import EXIT_INTERRUPTED, Command
 from tunery.compiler.dimensions import label_of
 from tunery.core.comparison import Outcome
-from tunery.core.compiled import KERNELS_FILE, MODEL_FILE, CompileReport
+from tunery.core.compiled import CompileReport
 from tunery.core.errors import InvalidError, TuneryError
 from tunery.core.jobs import Job
 from tunery.core.settings import Settings
 from tunery.core.words import counted
 from tunery.custom_ops.folders import check_folder, side_files, write_folder
 from tunery.job_request import JobRequest
+from tunery.logs.snippets import snippet_for_onnx_runtime
 from tunery.models.source_files import SourceFile
 from tunery.workers.comparing import Options
 from tunery.workers.compiling import Log, Order, compile_model
@@ -83,6 +85,9 @@ def run(command: Command, settings: Settings, server: str | None, races: bool) -
             status.print("Interrupted. The kernels that were found are kept for the next run.")
             return EXIT_INTERRUPTED
         write_folder(out, side_files(path) | files)
+    with open_gateway(settings, server) as gateway:
+        for job_id in report.jobs:
+            gateway.add_compiled(job_id, report)
     if command.as_json:
         print(report.model_dump_json(indent=2))
     print_report(plain_console(stderr=command.as_json), report, out)
@@ -119,6 +124,4 @@ def print_report(console: Console, report: CompileReport, out: Path) -> None:
     for note in report.notes:
         console.print(note)
     console.print(f"\nThe model is in {out}. This Python runs it, and needs only onnxruntime:\n")
-    console.print("import onnxruntime\noptions = onnxruntime.SessionOptions()")
-    console.print(f"options.register_custom_ops_library({str(out.absolute() / KERNELS_FILE)!r})")
-    console.print(f"session = onnxruntime.InferenceSession({str(out / MODEL_FILE)!r}, options)")
+    console.print(snippet_for_onnx_runtime(out.absolute()))

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from tunery.client import Client, job_path, unzipped
 from tunery.core.comparison import Comparison
+from tunery.core.compiled import CompileReport
 from tunery.core.jobs import Job, JobState
 from tunery.core.results import Timing
 from tunery.core.settings import Settings
@@ -35,6 +36,8 @@ class Gateway(Protocol):
     def add_comparison(self, job: str, comparison: Comparison) -> Job:
         """The job with this comparison, also where the store keeps an earlier one."""
 
+    def add_compiled(self, job: str, report: CompileReport) -> None: ...
+
     def import_folder(self, folder: Path, target: TargetSpec | None) -> ImportReport: ...
 
     def log_of_jobs(self, jobs: Sequence[str], top: int) -> Files: ...
@@ -51,6 +54,9 @@ class RemoteGateway(Client):
 
     def add_comparison(self, job: str, comparison: Comparison) -> Job:
         return self._add_comparison(job, comparison)
+
+    def add_compiled(self, job: str, report: CompileReport) -> None:
+        self._server.send("PUT", f"{job_path(job)}/compiled", json=report.model_dump(mode="json"))
 
     def log_of_jobs(self, jobs: Sequence[str], top: int) -> Files:
         return self._log_files(jobs, top)
@@ -91,6 +97,9 @@ class LocalGateway:
     def add_comparison(self, job: str, comparison: Comparison) -> Job:
         self.store.comparisons.add(job, comparison)
         return self.job(job).model_copy(update={"comparison": comparison})
+
+    def add_compiled(self, job: str, report: CompileReport) -> None:
+        self.store.comparisons.add_compiled(job, report)
 
     def follow(self, job: str) -> Iterator[Job]:
         while not (update := self.job(job)).state.finished:

@@ -182,7 +182,7 @@ def show(
     from tunery.cli import manage
 
     with _gateway(server) as gateway:
-        manage.show(gateway.job(job), as_json)
+        manage.show(gateway.job(job), as_json, server)
 
 
 @app.command()
@@ -193,7 +193,7 @@ def follow(
     from tunery.cli import manage
 
     with _gateway(server) as gateway:
-        raise typer.Exit(manage.follow(gateway, job, as_json))
+        raise typer.Exit(manage.follow(gateway, job, as_json, server))
 
 
 @app.command()
@@ -204,7 +204,7 @@ def cancel(
     from tunery.cli import manage
 
     with _gateway(server) as gateway:
-        manage.show(gateway.cancel(job), as_json)
+        manage.show(gateway.cancel(job), as_json, server)
 
 
 @app.command()

@@ -6,7 +6,7 @@ import typer
 
 from tunery.cli.check import ModelFile
 from tunery.cli.common import read_settings
-from tunery.cli.gateways import Gateway, LocalGateway
+from tunery.cli.gateways import Gateway
 from tunery.cli.progress import showing_progress, showing_stages
 from tunery.cli.report import plain_console, print_json, print_report
 from tunery.cli.tune import EXIT_INTERRUPTED, raise_for_failures
@@ -18,18 +18,18 @@ from tunery.workers.comparing import Options
 from tunery.workers.tvm_tasks import TvmTasks
 
 
-def show(job: Job, as_json: bool) -> None:
+def show(job: Job, as_json: bool, server: str | None = None) -> None:
     if as_json:
         return print_json(job)
     console = plain_console(stderr=False)
     because = job.error or (job.waiting_for and f"waiting for {job.waiting_for}")
     console.print(f"Job {job.id}: {job.state}" + (f" ({because})" if because else ""))
-    return print_report(console, job, out=None, top=None)
+    return print_report(console, job, out=None, top=None, server=server)
 
 
-def follow(gateway: Gateway, job_id: str, as_json: bool) -> int:
+def follow(gateway: Gateway, job_id: str, as_json: bool, server: str | None) -> int:
     job, status = gateway.job(job_id), plain_console(stderr=True)
-    if job.state == JobState.QUEUED and isinstance(gateway, LocalGateway):
+    if job.state == JobState.QUEUED and not server:
         status.print("The job is queued. If no server is running, start tunery serve.")
     try:
         with showing_progress(status, job) as update:
@@ -37,7 +37,7 @@ def follow(gateway: Gateway, job_id: str, as_json: bool) -> int:
                 update(job)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
-    show(job, as_json)
+    show(job, as_json, server)
     raise_for_failures([job])
     return 0
 

@@ -104,10 +104,16 @@ def _status(job: Job) -> str:
     if job.workload.get("profile") and not job.trials_done:
         return "starting the search"
     if job.best is None and job.functions:
-        ready = sum(bool(f.rule or f.error) or f.state == "guessed" for f in job.functions)
-        return f"{trials}, with a result for {ready} of {counted(len(job.functions), 'function')}"
+        names = {f.function for f in job.functions}
+        lacking = {
+            f.function for f in job.functions if not (f.rule or f.error or f.state == "guessed")
+        }
+        ready = f"{len(names - lacking)} of {counted(len(names), 'function')}"
+        return f"{trials}, with a result for {ready}"
     if job.best is None:
         return f"{trials}, no result yet" if job.trials_done else "starting"
     if not job.best.latency_s and not job.best.packets:
         return f"{trials}, with an untimed result"
+    if job.workload.get("sampled_at"):  # its best is a sum over several sizes
+        return trials
     return f"{trials}, best {format_speed(job.best)}"

@@ -1,6 +1,5 @@
 """What the commands print about jobs."""
 
-import itertools
 import re
 import shlex
 from collections import Counter
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tunery.backends.registry import backend_for
+from tunery.cli.tables import print_functions, print_table
 from tunery.compiler.dimensions import label_of
 from tunery.core.comparison import (
     WEIGHTS_ELSEWHERE,
@@ -22,14 +22,13 @@ from tunery.core.comparison import (
     SizeReport,
     unchecked,
 )
-from tunery.core.jobs import Best, Device, FunctionReport, Job, Outlook
+from tunery.core.jobs import Best, Device, Job, Outlook
 from tunery.core.results import VerifiedOn
 from tunery.core.words import counted
-from tunery.logs.snippets import snippet_for, snippet_for_model
+from tunery.logs.snippets import command_to_check, snippet_for_job
 from tunery.measure.timing import format_time
 
 OUTPUTS_SHOWN = 8
-LEAST_SHARE_SHOWN = 0.005  # of a guessed function
 OUTLOOKS = {
     Outlook.PROMISING: "More time may help: functions that hold much of the time are far from the "
     "roof. Run this again with --retune and a larger budget.",
@@ -44,7 +43,7 @@ def format_speed(best: Best) -> str:
         return counted(best.packets, "instruction packet")
     if best.latency_s is None:
         return "not timed"
-    return f"{format_time(best.latency_s)}, {best.gflops:.4g} GFLOP/s"
+    return format_time(best.latency_s) + (f", {best.gflops:.4g} GFLOP/s" if best.gflops else "")
 
 
 def plain_console(stderr: bool) -> Console:
@@ -66,7 +65,7 @@ def print_report(
 ) -> None:
     """With `top`, the records in a log, it also shows how to apply that log to `source`."""
     if job.functions:
-        _print_functions(console, job.functions, job.state.finished)
+        print_functions(console, job.functions, job.state.finished)
     for name, reason in job.workload.get("not_tunable", {}).items():
         console.print(f"{name}: built without tuning, since {reason}")
     if job.comparison and job.comparison.precision and job.comparison.precision.layers:
@@ -78,7 +77,7 @@ def print_report(
             "Some functions have no kernel yet." if job.has_log else "The job has no kernel yet."
         )
         return
-    print_comparison(console, job)
+    print_comparison(console, job, server)
     if top is None:
         return
     if out:
@@ -87,21 +86,19 @@ def print_report(
         console.print(f"\nTo get the log ({WHAT_A_LOG_HOLDS}), run:")
         where = ["--server", server] if server else []
         console.print("  " + shlex.join(["tunery", "download", job.id, *where, "--out", "log"]))
-    console.print("This Python applies the log. It needs TVM, but not Tunery:\n")
-    if job.functions is not None:
-        console.print(snippet_for_model(job.workload, out or Path("log"), source))
-    elif job.best and job.device:
-        console.print(snippet_for(job.device, job.best, out or Path("log")))
+    if snippet := snippet_for_job(job, out or Path("log"), source):
+        console.print(f"This Python applies the log. It needs TVM, but not Tunery:\n\n{snippet}")
 
 
 def where_the_log_is(out: Path) -> str:
     return f"The log ({WHAT_A_LOG_HOLDS}) is in the folder {out}."
 
 
-def print_comparison(console: Console, job: Job) -> None:
+def print_comparison(console: Console, job: Job, server: str | None = None) -> None:
     if job.functions is None or not job.state.finished:
         return
-    found = job.comparison or unchecked(WEIGHTS_ELSEWHERE)
+    found = job.compiled.comparison if job.compiled and job.lacks_comparison else None
+    found = found or job.comparison or unchecked(WEIGHTS_ELSEWHERE)
     verdicts = {
         Outcome.AGREES: f"agrees with {found.source}"
         + " on the graph in these precisions" * bool(found.precision),
@@ -109,6 +106,8 @@ def print_comparison(console: Console, job: Job) -> None:
         Outcome.UNCHECKED: f"not checked: {found.reason}",
     }
     rows = [("model", verdicts[found.outcome])]
+    if found.reason == WEIGHTS_ELSEWHERE and (command := command_to_check(job)):
+        rows.append(("", command + (f" --server {shlex.quote(server)}" if server else "")))
     outputs = sorted(found.outputs, key=lambda output: output.agrees)
     rows += [("output", _describe_output(output)) for output in outputs[:OUTPUTS_SHOWN]]
     if outputs[OUTPUTS_SHOWN:]:
@@ -142,7 +141,7 @@ def _print_layers(console: Console, layers: Mapping[str, str]) -> None:
     names = sorted(layers, key=lambda name: [part.zfill(9) for part in re.split(r"(\d+)", name)])
     console.print()
     rows = [[layers[name], name if name.isprintable() else repr(name)] for name in names]
-    _print_table(console, ["precision", "layer, by its output"], rows)
+    print_table(console, ["precision", "layer, by its output"], rows)
 
 
 def speed_lines(found: Comparison) -> list[str]:
@@ -198,87 +197,24 @@ def _describe_output(output: OutputReport) -> str:
     return f"{subject} {error}, on values as large as {output.largest_value:.3g}"
 
 
+def _result_of(job: Job) -> str:
+    if job.comparison and (speed := job.comparison.speed_vs_source):
+        return f"{speed:.2f}x its source's speed"
+    return format_speed(job.best) if job.best and not job.workload.get("sampled_at") else ""
+
+
 def print_jobs(console: Console, jobs: Sequence[Job]) -> None:
     rows = [
         [
             job.id,
             job.state,
             str(job.trials_done),
-            format_speed(job.best) if job.best else "",
+            _result_of(job),
             job.title,
         ]
         for job in jobs
     ]
-    _print_table(console, ["job", "state", "trials", "best", "workload"], rows)
-
-
-def _print_functions(
-    console: Console, functions: Sequence[FunctionReport], has_ended: bool
-) -> None:
-    states = {"waiting": "not tuned"} if has_ended else {}
-    rows = [
-        [
-            "" if each.share is None else f"{each.share:.1%}",
-            str(each.calls),
-            f"{each.roof_share:.0%}" if each.roof_share else "",
-            _cost(each.untuned_s, each.untuned_packets),
-            _cost(each.latency_s, each.packets) or ("not timed" if each.rule else ""),
-            each.rule or "",
-            str(each.trials_done)
-            if each.state in ("tuning", "tuned")
-            else states.get(each.state, each.state),
-            each.name,
-        ]
-        for each in functions
-        if each.state != "guessed" or (each.share or 0) >= LEAST_SHARE_SHOWN
-    ]
-    console.print()
-    heads = ["share", "calls", "of roof", "before", "after", "rule", "trials", "function"]
-    if rows:
-        _print_table(console, heads, rows)
-        console.print(_legend(functions), style="dim")
-    for each in functions:
-        if each.error:
-            console.print(f"{each.name}: {each.error}")
-    if guessed := sum(each.state == "guessed" for each in functions):
-        console.print(
-            f"Guessed: {guessed} of {counted(len(functions), 'function')}, which --json lists. A "
-            "guessed function had little to gain, or got no trial. It has the compiler's first "
-            "guess, which is checked with the whole model."
-        )
-    if any(each.state == "reused" for each in functions):
-        console.print(
-            "A reused function takes the kernel that an earlier job found. "
-            "Use --retune to search for a faster one."
-        )
-
-
-def _legend(functions: Sequence[FunctionReport]) -> str:
-    lines = [
-        "Each row is one function of the model. Its rule is the family of kernels that its best",
-        "kernel comes from, and its trials are the candidate kernels that were tried.",
-    ]
-    if any(each.share for each in functions):
-        lines.append("Share is its part of the model's cost. Before and after are for one call.")
-    if any(each.roof_share for each in functions):
-        lines.append("The roof is the most speed that this device's arithmetic and memory allow.")
-    if any(each.packets for each in functions):
-        lines.append("Packets are groups of instructions, counted by an emulator, and not times.")
-    return "\n".join(lines)
-
-
-def _cost(seconds: float | None, packets: int | None) -> str:
-    return counted(packets, "packet") if packets else format_time(seconds) if seconds else ""
-
-
-def _print_table(console: Console, heads: list[str], rows: list[list[str]]) -> None:
-    """Rich's tables cut long names to the terminal's width, even in a pipe."""
-    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
-    is_used = [any(column[1:]) or not rows for column in zip(heads, *rows, strict=True)]
-    for row in (heads, *rows):
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        line = "  ".join(itertools.compress(cells, is_used))
-        console.print(line.rstrip(), style="dim" if row is heads else None)
+    print_table(console, ["job", "state", "trials", "best", "workload"], rows)
 
 
 def _print_best(console: Console, job: Job, best: Best, device: Device) -> None:
@@ -291,7 +227,7 @@ def _print_best(console: Console, job: Job, best: Best, device: Device) -> None:
     if best.packets:
         meaning = "groups of instructions, counted by an emulator; this is not a time"
         rows = {"packets": f"{best.packets:,} ({meaning})"}
-    if best.gflops is not None:
+    if best.gflops and not is_ranged:
         rows["speed"] = f"{best.gflops:.4g} GFLOP/s"
     if job.speed_vs_numpy:
         rows["NumPy"] = f"{job.speed_vs_numpy:.2f}x NumPy's speed"
@@ -299,9 +235,10 @@ def _print_best(console: Console, job: Job, best: Best, device: Device) -> None:
         rows["weights"] = packing
     if not job.functions:
         rows["rule"] = f"{best.rule} (the family of kernels that this one comes from)"
+    elif is_ranged:  # a sum over its sizes is the time of no call
+        rows.pop("latency", None)
     elif best.latency_s:
-        what = "its timed functions" + " at all the tuned sizes" * is_ranged
-        rows["latency"] = f"{format_time(best.latency_s)} (the sum of {what})"
+        rows["latency"] = f"{format_time(best.latency_s)} (the sum of its timed functions)"
     if best.rewrite and not is_ranged:
         rows["kernels" if job.functions else "kernel"] = (
             "include replacements: new functions that compute the same results in another way"

@@ -194,7 +194,7 @@ class _Run:
         if self._is_list:
             print_jobs(report, jobs)
             for job in jobs:
-                print_comparison(report, job)
+                print_comparison(report, job, self._server)
             if out and any(job.is_usable for job in jobs):
                 report.print(f"\n{where_the_log_is(out)}")
         elif jobs[0].has_log or jobs[0].comparison or interrupted:
@@ -202,7 +202,7 @@ class _Run:
             top = self._command.top if jobs[0].is_usable else None
             print_report(report, jobs[0], out, top, source, self._server)
             if out and has_library:
-                report.print("\nThe library that was checked is ready. This Python loads it:\n")
+                report.print("\nThe library that was checked is ready. This Python runs it:\n")
                 report.print(snippet_for_library(out))
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from tunery.core.comparison import Comparison
+from tunery.core.comparison import Comparison, Text
 
 MODEL_FILE, KERNELS_FILE, REPORT_FILE = "model.onnx", "kernels.so", "tunery_report.json"
 
@@ -27,7 +27,16 @@ class Stayed(BaseModel):
     operators: dict[str, int]
 
 
+class Input(BaseModel):
+    dtype: str
+    shape: list[int]
+
+
 class CompileReport(BaseModel):
+    name: Text
+    dims: dict[Text, int | Text]
+    inputs: dict[Text, Input] = Field(description="The model's, at one size that it takes.")
+    jobs: list[Text] = Field(description="Those of all its parts, also of the ones that lost.")
     parts: list[CompiledPart]
     stayed: list[Stayed]
     comparison: Comparison | None = Field(description="Null if no part was compiled.")

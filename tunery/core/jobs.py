@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from tunery.core.comparison import Comparison
+from tunery.core.comparison import WEIGHTS_ELSEWHERE, Comparison
+from tunery.core.compiled import CompileReport
 from tunery.core.errors import ConflictError
 from tunery.core.results import Timing as Timing
 from tunery.core.results import TrialStatus as TrialStatus
@@ -38,7 +39,7 @@ def check_comparable(is_model: bool, state: JobState, error: str | None) -> None
 
 class Best(BaseModel):
     latency_s: float | None = Field(description="Null unless timing is measured.")
-    gflops: float | None
+    gflops: float | None = Field(description="Also null for a kernel that does no arithmetic.")
     packets: int | None = Field(None, description="What an emulator counted; not cycles.")
     timing: Timing
     verified: bool = Field(description="Whether it was run and gave the reference's results.")
@@ -74,6 +75,7 @@ class FunctionState(StrEnum):
     TUNING = "tuning"
     TUNED = "tuned"
     REUSED = "reused"
+    PREDICTED = "predicted"  # it has a checked kernel, but had no trial
     GUESSED = "guessed"  # left to the compiler's first guess
     FAILED = "failed"
 
@@ -88,11 +90,15 @@ class Outlook(StrEnum):
 
 class FunctionReport(BaseModel):
     name: str
+    function: str = Field(description="For a sample, its varying function. Otherwise its name.")
     calls: int
     state: FunctionState
     error: str | None
     share: float | None = Field(
         description="Its part of the model's time, over all its calls. Null until all are timed."
+    )
+    shares: dict[str, float | None] = Field(
+        {}, description="For a range, that part at each tuned size which it serves."
     )
     untuned_s: float | None = Field(description="One call before the search.")
     latency_s: float | None = Field(description="One call of its best kernel.")
@@ -135,6 +141,9 @@ class Job(BaseModel):
     comparison: Comparison | None = Field(
         None, description="Of a built model with its source. Null until a model's job has ended."
     )
+    compiled: CompileReport | None = Field(
+        None, description="Of the latest compilation for ONNX Runtime that used this job."
+    )
     outlook: Outlook | None = Field(None, description="After the search of a model.")
     created_at: datetime
     finished_at: datetime | None
@@ -157,6 +166,17 @@ class Job(BaseModel):
     def is_usable(self) -> bool:
         """Whether it has a log, and any check of that log's model was a success."""
         return self.has_log and not (self.comparison and self.comparison.error)
+
+    @property
+    def lacks_comparison(self) -> bool:
+        """Whether nobody has tried to compare its model with its source."""
+        return not self.comparison or self.comparison.reason == WEIGHTS_ELSEWHERE
+
+    @property
+    def whole_model(self) -> CompileReport | None:
+        """The report on the model that this job's is only a part of, if it is."""
+        is_part = self.compiled and self.workload["name"].startswith(f"{self.compiled.name} Part")
+        return self.compiled if is_part else None
 
     def check_comparable(self) -> None:
         check_comparable(self.functions is not None, self.state, self.error)

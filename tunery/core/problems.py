@@ -1,5 +1,6 @@
 """What is wrong with a request, field by field."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -29,8 +30,11 @@ def validated(model: type[Checked], data: object) -> Checked:
 
 
 def problems_of(errors: Iterable[Mapping[str, Any]]) -> list[Problem]:
-    """Restate pydantic's validation errors."""
-    return [_problem_of(error) for error in errors]
+    """Restate pydantic's validation errors. A cause that a list's items share is given once."""
+    problems: dict[tuple[str, str], Problem] = {}
+    for problem in map(_problem_of, errors):
+        problems.setdefault((re.sub(r"\.\d+$", "", problem.field or ""), problem.cause), problem)
+    return list(problems.values())
 
 
 def _problem_of(error: Mapping[str, Any]) -> Problem:
@@ -47,7 +51,9 @@ def _problem_of(error: Mapping[str, Any]) -> Problem:
         cause = f"unknown operator {brief(context['tag'])}; choose from {context['expected_tags']}"
     elif error["type"] == "union_tag_not_found":
         path.append("op")
-        cause = "Field required"
-    elif error["type"] != "missing":
+        cause = "name an operator, such as matmul"
+    elif error["type"] == "missing":
+        cause = "give it a value, since it has no default"
+    else:
         cause += f" (got {brief(error['input'])})"
     return Problem(field=".".join(path) or None, cause=cause)

@@ -1,6 +1,6 @@
 """A device's roof: the most arithmetic and memory traffic that probes have reached on it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Self, TypeVar
 
 from pydantic import BaseModel
@@ -36,7 +36,7 @@ class Roof(BaseModel):
         self,
         operations: float,
         nbytes: float,
-        dtypes: Iterable[str],
+        dtypes: Collection[str],
         seconds: float,
         cold: int = 0,
     ) -> Place:
@@ -49,9 +49,9 @@ class Roof(BaseModel):
             place.share = least_ns / 1e9 / seconds
         return place
 
-    def _fastest_of(self, dtypes: Iterable[str]) -> str:
+    def _fastest_of(self, dtypes: Collection[str]) -> str:
         """The dtype whose peak bounds a function on these. One with no peak counts as float32."""
-        names = ("int8" if each == "uint8" else each for each in dtypes)
+        names = {*dtypes, *("int8" for each in dtypes if each in ("uint8", "int4"))}
         return max(self.peaks.keys() & names or {"float32"}, key=lambda d: (self.peaks[d], d))
 
     def _bandwidth_for(self, nbytes: float) -> float:
@@ -61,6 +61,11 @@ class Roof(BaseModel):
         """
         start = max((size for size in self.bandwidths if size <= nbytes), default=0)
         return max(rate for size, rate in self.bandwidths.items() if size >= start)
+
+
+def gflops_of(operations: float, seconds: float | None) -> float | None:
+    """None for a function that only moves data, and for one that was not timed."""
+    return operations / seconds / 1e9 if operations and seconds else None
 
 
 def _higher(known: dict[Key, float], new: dict[Key, float]) -> dict[Key, float]:

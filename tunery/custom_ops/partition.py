@@ -62,7 +62,8 @@ def partition(
         cutter.staying |= dict.fromkeys(cutter.computing.intersection(each.nodes), LIGHT)
     operators = {place: cutter.graph.nodes[place].op_type for place in sorted(cutter.computing)}
     kept = [each._replace(number=number) for number, each in enumerate(kept)]
-    return Partition(kept, cutter.staying, operators, _saved(feeds, folder))
+    shown = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in feeds[0].items()}
+    return Partition(kept, cutter.staying, operators, _saved(feeds, folder), shown)
 
 
 def _saved(feeds: Sequence[Feed], folder: Path) -> list[Path]:

@@ -27,3 +27,4 @@ class Partition(NamedTuple):
     staying: dict[int, str]  # why, for each node that is in no part and computes from the data
     operators: dict[int, str]  # for each node that computes from the data
     examples: list[Path]  # inputs of the whole model, at the sizes where it is timed
+    inputs: dict[str, Any]  # the dtype and the shape of each, in the first of those

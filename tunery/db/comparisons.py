@@ -1,9 +1,11 @@
-"""Storing a comparison that was made where the model's weights are."""
+"""Storing what was found of a built model where the model's weights are."""
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session, sessionmaker
 
 from tunery.core.comparison import Comparison, Outcome
+from tunery.core.compiled import CompileReport
+from tunery.core.errors import ConflictError
 from tunery.core.jobs import JobState, check_comparable
 from tunery.db.jobs import job_row
 from tunery.db.models import JobRow
@@ -24,3 +26,10 @@ class Comparisons:
                 job.comparison = comparison.model_dump(mode="json")
             if comparison.outcome == Outcome.FAILED:
                 job.state, job.error = JobState.FAILED, comparison.reason
+
+    def add_compiled(self, job_id: str, report: CompileReport) -> None:
+        with self._sessions.begin() as session:
+            job = job_row(session, job_id)
+            if not job.is_model:
+                raise ConflictError("the job is not for a model")
+            job.compiled = report.model_dump(mode="json")

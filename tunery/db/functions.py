@@ -7,13 +7,14 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session, sessionmaker
 
-from tunery.backends.registry import backend_named
 from tunery.core.jobs import Best, FunctionReport, FunctionState
 from tunery.core.records import Scope
 from tunery.core.results import Timing, VerifiedOn
-from tunery.core.roofs import Roof
+from tunery.core.roofs import gflops_of
 from tunery.db.best_trials import TaskKey, reusable_record
 from tunery.db.models import FunctionRow, JobRow, RecordRow, SetupRow
+from tunery.db.places import Kernel, place_of
+from tunery.workloads.model import names_by_size, unsampled
 
 FIRST_GUESS = "first_guess"  # in place of a rule
 
@@ -135,53 +136,71 @@ def _timing_of(row: FunctionRow) -> Timing:
 
 def roof_share(row: FunctionRow, setup: SetupRow | None, model: StoredModel) -> float | None:
     """Its speed over the most that its device's roof allows it, if both are known."""
-    workload, profiled = row.workload, model.get("profile", {}).get(row.name, {})
-    if not (setup and setup.roof and workload and workload.touched_bytes):
+    profiled, trial = model.get("profile", {}).get(row.name, {}), row.best_trial
+    seconds = latency_of(row) if trial or profiled else None
+    if not (setup and row.workload and seconds) or _timing_of(row) != Timing.MEASURED:
         return None
-    seconds = latency_of(row) if row.best_trial or profiled else None
-    if _timing_of(row) != Timing.MEASURED or not seconds:
-        return None
-    trial = row.best_trial
-    kernel = (trial.rule, trial.knobs) if trial else (profiled["rule"], profiled["knobs"])
-    share = backend_named(setup.kind).share_of_operations(*kernel)
-    dtypes = {argument["dtype"] for argument in workload.arguments}
-    work = share * workload.flops, workload.touched_bytes, dtypes, seconds
+    if trial:
+        kernel = Kernel(trial.rule, trial.knobs, trial.tolerance)
+    else:
+        kernel = Kernel(profiled["rule"], profiled["knobs"])
     cold_bytes = model.get("cold_bytes", {}).get(row.name, 0)
-    return Roof.model_validate(setup.roof).place_of(*work, cold_bytes).share
+    place = place_of(row.workload, setup, kernel, seconds, cold_bytes)
+    return place.share if place else None
 
 
 def reports(
     rows: Sequence[FunctionRow], job_has_ended: bool, setup: SetupRow | None, model: StoredModel
 ) -> list[FunctionReport]:
+    """The largest share first. For a range, each share is of the time at one size."""
+    sampled_at, by_name = model.get("sampled_at", {}), {row.name: row for row in rows}
+    by_size = {
+        label: _shares([by_name[name] for name in names])
+        for label, names in names_by_size(by_name, sampled_at).items()
+    }
+    overall, found = {} if by_size else _shares(rows), []
+    for row in sorted(rows, key=cost_of, reverse=True):
+        report = _report(row, job_has_ended, roof_share(row, setup, model))
+        report.function = unsampled(row.name, sampled_at)
+        report.shares = {at: own[row.name] for at, own in by_size.items() if row.name in own}
+        report.share = overall.get(row.name) or next(iter(report.shares.values()), None)
+        found.append(report)
+    return sorted(found, key=lambda report: -(report.share or 0))
+
+
+def _shares(rows: Sequence[FunctionRow]) -> dict[str, float | None]:
     costs = list(map(cost_of, _counted(rows)))
     whole = sum(costs) if all(costs) else None
-    return [
-        _report(row, whole, job_has_ended, roof_share(row, setup, model))
-        for row in sorted(rows, key=cost_of, reverse=True)
-    ]
+    return {row.name: cost_of(row) / whole if whole and cost_of(row) else None for row in rows}
 
 
-def _report(
-    row: FunctionRow, whole: float | None, job_has_ended: bool, of_roof: float | None
-) -> FunctionReport:
+def _state_of(row: FunctionRow, job_has_ended: bool) -> FunctionState:
     trial, state = row.best_trial, FunctionState(row.state)
     # A job that is cancelled or fails leaves its functions' rows as they were.
     if job_has_ended and state in (FunctionState.WAITING, FunctionState.TUNING):
         state = FunctionState.TUNED if trial else FunctionState.WAITING
+    if state == FunctionState.TUNED and trial and not row.trials_done:
+        return FunctionState.PREDICTED if trial.timing == Timing.NONE else FunctionState.REUSED
+    return state
+
+
+def _report(row: FunctionRow, job_has_ended: bool, of_roof: float | None) -> FunctionReport:
+    trial = row.best_trial
     timing = _timing_of(row)
     latency_s, packets = timing.seconds_and_packets(latency_of(row))
     untuned_s, untuned_packets = timing.seconds_and_packets(row.untuned_s if cost_of(row) else None)
     return FunctionReport(
         name=row.name,
+        function=row.name,
         calls=row.calls,
-        state=state,
+        state=_state_of(row, job_has_ended),
         error=row.error,
-        share=cost_of(row) / whole if whole and cost_of(row) else None,
+        share=None,
         untuned_s=untuned_s,
         latency_s=latency_s,
         untuned_packets=untuned_packets,
         packets=packets,
-        gflops=row.workload.flops / latency_s / 1e9 if row.workload and latency_s else None,
+        gflops=gflops_of(row.workload.flops if row.workload else 0, latency_s),
         roof_share=of_roof,
         timing=timing,
         verified=bool(trial and trial.verified),
@@ -212,7 +231,7 @@ def total(rows: Sequence[FunctionRow], prepack: bool, agrees: bool) -> Best | No
     causes = (trial.cause for trial in trials if not trial.verified)
     return Best(
         latency_s=latency_s,
-        gflops=flops / latency_s / 1e9 if latency_s else None,
+        gflops=gflops_of(flops, latency_s),
         packets=packets,
         timing=timing,
         verified=verified,

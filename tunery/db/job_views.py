@@ -3,27 +3,22 @@
 import json
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, case, func, select
-from sqlalchemy.orm import Session, aliased
+from sqlalchemy import Connection, Row, Select, select
+from sqlalchemy.orm import Session
 
 from tunery.backends.targets import parse_target
 from tunery.core.comparison import Outcome
 from tunery.core.jobs import Best, Device, Job, JobState
 from tunery.core.records import Scope
 from tunery.core.results import Timing, VerifiedOn
+from tunery.core.roofs import gflops_of
 from tunery.db import functions
 from tunery.db.best_trials import TaskKey, best_passed
-from tunery.db.models import JobRow, SetupRow, TrialRow, WorkloadRow, now, record_of
+from tunery.db.models import JobRow, SetupRow, TrialRow, WorkloadRow, record_of
+from tunery.db.waiting import WAITING_FOR
 
-_AS_STORED = [name for name in Job.model_fields if name in JobRow.__table__.columns]
-
-_OTHER = aliased(JobRow)
-# The highest priority among the other jobs under way. An index finds them, and they are few.
-_RIVAL_PRIORITY = (
-    select(func.max(_OTHER.priority))
-    .where(_OTHER.state == JobState.RUNNING, _OTHER.number != JobRow.number)
-    .scalar_subquery()
-)
+_STORED = {*JobRow.__table__.columns.keys()} - {"waiting_for"}
+_AS_STORED = [name for name in Job.model_fields if name in _STORED]
 
 JOBS: Select[*tuple[Any, ...]] = (
     select(*(JobRow.__table__.columns[name] for name in _AS_STORED))
@@ -33,8 +28,7 @@ JOBS: Select[*tuple[Any, ...]] = (
     .add_columns(TrialRow.rule, TrialRow.knobs, TrialRow.trace, WorkloadRow.flops)
     .add_columns(TrialRow.timing, TrialRow.verified, TrialRow.on_emulator, TrialRow.cause)
     .add_columns(TrialRow.replacement, TrialRow.tolerance, TrialRow.workload_id, TrialRow.setup_id)
-    .add_columns(JobRow.lease_expires_at)
-    .add_columns(case((JobRow.finished_at.is_(None), _RIVAL_PRIORITY)).label("rival_priority"))
+    .add_columns(WAITING_FOR)
     .outerjoin(JobRow.workload)
     .outerjoin(JobRow.setup)
     .outerjoin(JobRow.best_trial)
@@ -52,12 +46,13 @@ def _view(connection: Connection, row: Row[*tuple[Any, ...]]) -> Job:
     if precision := row.workload_request.get("precision"):  # its calibration is large
         shown = {name: precision[name] for name in ("max_error", "seconds")}
         fields["workload"] = row.workload_request | {"precision": shown}
-    fields["waiting_for"] = row.waiting_for or _turn_awaited(row)
+    fields["waiting_for"] = row.waiting_for
     best = _best(connection, row) if row.rule else None
     if row.workload_request["op"] == "model":
         with Session(connection) as session:
             rows = functions.rows_of(session, row.id)
-            agrees = bool(row.comparison and row.comparison["outcome"] == Outcome.AGREES)
+            checks = row.comparison, row.compiled and row.compiled["comparison"]
+            agrees = any(each and each["outcome"] == Outcome.AGREES for each in checks)
             best = functions.total(rows, row.workload_request["prepack"], agrees)
             setup = SetupRow(kind=row.kind, roof=row.roof)
             has_ended = JobState(row.state).finished
@@ -73,13 +68,6 @@ def _view(connection: Connection, row: Row[*tuple[Any, ...]]) -> Job:
     return Job(**fields, best=best, device=device)
 
 
-def _turn_awaited(row: Row[*tuple[Any, ...]]) -> str | None:
-    """What an unfinished job waits for when no worker has it and other jobs are running."""
-    if row.rival_priority is None or (row.lease_expires_at and row.lease_expires_at > now()):
-        return None
-    return "jobs of a higher priority" if row.rival_priority > row.priority else "its turn"
-
-
 def _best(connection: Connection, row: Row[*tuple[Any, ...]]) -> Best:
     latency_s, packets = Timing(row.timing).seconds_and_packets(row.best_latency_s)
     record, plain = record_of(row.trace, row.replacement), None
@@ -89,7 +77,7 @@ def _best(connection: Connection, row: Row[*tuple[Any, ...]]) -> Best:
             plain = best_passed(session, task, Scope.TRACES, row.finished_at)
     return Best(
         latency_s=latency_s,
-        gflops=row.flops / latency_s / 1e9 if latency_s else None,
+        gflops=gflops_of(row.flops, latency_s),
         packets=packets,
         timing=row.timing,
         verified=row.verified,

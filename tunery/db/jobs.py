@@ -104,26 +104,30 @@ class Jobs:
             strict=request.strict,
             idempotency_key=key,
         )
-        if lease_token:
-            row.lease_token = lease_token
-            row.lease_expires_at = now() + timedelta(seconds=self._settings.lease_seconds)
-        return self.queue(row, request.budget)
+        return self.queue(row, request.budget, lease_token)
 
-    def tune_more(self, job_id: str, budget: Budget) -> Job:
-        """A new job for the same workload and target, which goes on from all that is stored."""
+    def tune_more(self, job_id: str, budget: Budget, lease_token: str | None = None) -> Job:
+        """A new job for the same workload and target, which goes on from all that is stored.
+
+        With a token it starts out leased, to be given its model's file. Without that file it
+        builds nothing, so its whole budget is for the search.
+        """
         with self._sessions() as session:
             earlier = job_row(session, job_id)
+            changes = {"retune": True} | ({} if lease_token else {"reserved_seconds": 0})
             row = JobRow(
                 **{name: getattr(earlier, name) for name in _INHERITED},
                 request_key=MORE_OF + job_id,
-                workload_request=earlier.workload_request
-                | ({"retune": True} if earlier.is_model else {}),
+                workload_request=earlier.workload_request | (changes if earlier.is_model else {}),
                 functions=functions.copied_rows(earlier.functions),
             )
-        return self.queue(row, budget)
+        return self.queue(row, budget, lease_token)
 
-    def queue(self, row: JobRow, budget: Budget) -> Job:
+    def queue(self, row: JobRow, budget: Budget, lease_token: str | None = None) -> Job:
         row.id, row.state = uuid.uuid4().hex, JobState.QUEUED
+        if lease_token:
+            row.lease_token = lease_token
+            row.lease_expires_at = now() + timedelta(seconds=self._settings.lease_seconds)
         row.trials, row.seconds = budget.trials, self._seconds_allowed(budget, row.is_model)
         with self._sessions.begin() as session:
             limit = self._settings.max_queued_jobs

@@ -3,9 +3,11 @@
 from typing import Any
 
 from pydantic import BaseModel, Field
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, exists, select
+from sqlalchemy.orm import aliased
 
 from tunery.core.results import Timing, VerifiedOn
+from tunery.core.roofs import gflops_of
 from tunery.db.engine import Reader
 from tunery.db.models import RecordRow, SetupRow, TrialRow, WorkloadRow
 
@@ -28,6 +30,16 @@ class Record(BaseModel):
     rule: str
 
 
+_TIMED, _ITS_SETUP = aliased(RecordRow), aliased(SetupRow)
+# An untimed record stays in the store, but is no longer the best once a timed one has its place.
+# A query that uses this must join the record's setup.
+IS_CURRENT = (RecordRow.timing != Timing.NONE) | ~exists().where(
+    _TIMED.workload_id == RecordRow.workload_id,
+    _TIMED.timing != Timing.NONE,
+    _ITS_SETUP.id == _TIMED.setup_id,
+    (_ITS_SETUP.id == SetupRow.id)
+    | ((SetupRow.device == "") & (_ITS_SETUP.target == SetupRow.target)),
+)
 RECORDS = (
     select(RecordRow.trial_id, RecordRow.timing, RecordRow.latency_s)
     .add_columns(WorkloadRow.title, WorkloadRow.structural_hash, WorkloadRow.flops)
@@ -37,6 +49,7 @@ RECORDS = (
     .join(RecordRow.workload)
     .join(RecordRow.trial)
     .join(SetupRow, SetupRow.id == RecordRow.setup_id)
+    .where(IS_CURRENT)
 )
 _PAGE = (
     RECORDS.where(RecordRow.trial_id > bindparam("after"))
@@ -57,12 +70,11 @@ def best_records(
 
 def record_of(row: dict[str, Any]) -> Record:
     latency_s, packets = Timing(row["timing"]).seconds_and_packets(row["latency_s"])
-    gflops = row["flops"] / latency_s / 1e9 if latency_s else None
     shown = row | {"latency_s": latency_s, "device": row["device"] or None}
     return Record(
         **shown,
         packets=packets,
-        gflops=gflops,
+        gflops=gflops_of(row["flops"], latency_s),
         verified_on=VerifiedOn.of(row["verified"], row["on_emulator"]),
         rewrite=bool(row["tolerance"]),
     )

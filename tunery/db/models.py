@@ -101,6 +101,7 @@ class WorkloadRow(Base):
     flops: Mapped[float]
     # None if an earlier release stored it. Then `flops` may count a polynomial's every step too.
     touched_bytes: Mapped[float | None]
+    sums_integers: Mapped[bool | None]  # as in `Function`; None until it has been counted again
 
 
 class SetupRow(Base):
@@ -149,6 +150,7 @@ class JobRow(Base):
     best_latency_s: Mapped[float | None]
     speed_vs_numpy: Mapped[float | None]
     comparison: Mapped[dict[str, Any] | None]  # of a model with its source
+    compiled: Mapped[dict[str, Any] | None]  # the report of the latest compilation that used it
     outlook: Mapped[str | None]
     error: Mapped[str | None]
     waiting_for: Mapped[str | None]

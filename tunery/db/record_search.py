@@ -2,44 +2,27 @@
 
 import itertools
 import json
-import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, and_, cast, exists, func, or_, select
-from sqlalchemy.orm import Session, aliased, sessionmaker
+from sqlalchemy import Row, func, select
+from sqlalchemy.orm import Session, sessionmaker
 
 from tunery.backends.registry import backend_named
 from tunery.core.results import Timing
-from tunery.core.roofs import TF32, Place, Roof
-from tunery.db.lookups import RECORDS, Record, record_of
-from tunery.db.models import (
-    FunctionRow,
-    JobRow,
-    PlainText,
-    RecordRow,
-    SetupRow,
-    TrialRow,
-    WorkloadRow,
-)
+from tunery.core.roofs import Place
+from tunery.db.lookups import IS_CURRENT, RECORDS, Record, record_of
+from tunery.db.models import FunctionRow, JobRow, RecordRow, SetupRow, TrialRow, WorkloadRow
+from tunery.db.places import Kernel, place_of
+from tunery.db.search_terms import Facts, has_dtype, tests_for
+from tunery.db.trials import arguments_of
 from tunery.workloads.tensors import TensorSpec
 from tunery.workloads.tir_json import TVM_VERSION
 
-_BETWEEN_EXTENTS = re.compile(r"(?<=\d)\s*[xX\N{MULTIPLICATION SIGN},*]\s*(?=\d)")
-_SHAPE = re.compile(r"[\[(]?(\d+(?:x\d+)*)[\])]?", re.ASCII)
-_ARGUMENTS = cast(WorkloadRow.arguments, PlainText)
-
-_TIMED, _ITS_SETUP = aliased(RecordRow), aliased(SetupRow)
-# An untimed record stays in the store, but is no longer the best once a timed one has its place.
-_IS_CURRENT = (RecordRow.timing != Timing.NONE) | ~exists().where(
-    _TIMED.workload_id == RecordRow.workload_id,
-    _TIMED.timing != Timing.NONE,
-    _ITS_SETUP.id == _TIMED.setup_id,
-    (_ITS_SETUP.id == SetupRow.id)
-    | ((SetupRow.device == "") & (_ITS_SETUP.target == SetupRow.target)),
-)
+READ_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -50,9 +33,17 @@ class Wanted:
     timing: Timing | None = None
 
 
-class Found(Record):
-    function: str | None  # its name in the model of the job that found it
+class Use(BaseModel):
+    """The latest job of a model that has a record's function."""
+
+    job_id: str
     job_title: str
+    function: str
+
+
+class Found(Record):
+    job_title: str
+    uses: list[Use]
     arguments: list[TensorSpec]
     target: dict[str, Any]
     place: Place | None  # None unless it was measured, and its work has been counted
@@ -77,20 +68,12 @@ class RecordSearch:
 
     def find(self, wanted: Wanted, limit: int, before: int | None) -> list[Found]:
         """The newest first."""
-        function = select(func.min(FunctionRow.name)).where(
-            FunctionRow.job_id == TrialRow.job_id, FunctionRow.workload_id == WorkloadRow.id
-        )
-        job_title = select(JobRow.title).where(JobRow.id == TrialRow.job_id)
-        query = (
-            RECORDS.add_columns(WorkloadRow.arguments, WorkloadRow.touched_bytes, TrialRow.knobs)
-            .add_columns(SetupRow.target, SetupRow.roof)
-            .add_columns(function.scalar_subquery().label("function"))
-            .add_columns(job_title.scalar_subquery().label("job_title"))
-            .where(*_conditions(wanted), *([RecordRow.trial_id < before] if before else []))
-            .order_by(RecordRow.trial_id.desc())
-        )
+        tests = tests_for(wanted.text) + ([has_dtype(wanted.dtype)] if wanted.dtype else [])
         with self._sessions() as session:
-            return [_found(dict(row)) for row in session.execute(query.limit(limit)).mappings()]
+            candidates = _candidates(session, wanted, before, READ_AT_ONCE if tests else limit)
+            facts = ((each, _facts_of(*each)) for each in candidates)
+            matches = (each for each, own in facts if all(test(own) for test in tests))
+            return [_found(*each) for each in itertools.islice(matches, limit)]
 
     def record_sets(self) -> list[RecordSet]:
         """The fullest first."""
@@ -103,7 +86,7 @@ class RecordSearch:
             )
             .add_columns(func.count().label("records"))
             .join(RecordRow, RecordRow.setup_id == SetupRow.id)
-            .where(SetupRow.tvm_version == TVM_VERSION, _IS_CURRENT)
+            .where(SetupRow.tvm_version == TVM_VERSION, IS_CURRENT)
             .group_by(SetupRow.id, RecordRow.timing)
             .order_by(func.count().desc(), SetupRow.id)
         )
@@ -111,75 +94,58 @@ class RecordSearch:
             return [RecordSet(**row) for row in session.execute(query).mappings()]
 
 
-def _conditions(wanted: Wanted) -> list[ColumnElement[bool]]:
-    conditions: list[ColumnElement[bool]] = [_IS_CURRENT]
-    for word in _words(wanted.text):
-        shape = _SHAPE.fullmatch(_BETWEEN_EXTENTS.sub("x", word))
-        conditions.append(_has_shape(shape[1].split("x")) if shape else _is_named(word))
-    if wanted.dtype:
-        conditions.append(_ARGUMENTS.contains(f'"dtype": "{wanted.dtype}"', autoescape=True))
-    if wanted.setup:
-        conditions.append(RecordRow.setup_id == wanted.setup)
-    if wanted.timing:
-        conditions.append(RecordRow.timing == wanted.timing)
-    return conditions
-
-
-def _words(text: str) -> list[str]:
-    """A shape that is typed with spaces, as in `64, 3, 3`, is one word."""
-    return _BETWEEN_EXTENTS.sub(lambda found: found[0].strip(), text).split()
-
-
-def _is_named(word: str) -> ColumnElement[bool]:
-    """By its title, an option of its operator, a dtype, its rule, or a model that has it."""
-
-    def within(column: Any, text: str = word) -> ColumnElement[bool]:
-        condition: ColumnElement[bool] = column.icontains(text, autoescape=True)
-        return condition
-
-    in_models = select(FunctionRow.workload_id).join(JobRow, JobRow.id == FunctionRow.job_id)
-    in_models = in_models.where(within(FunctionRow.name) | within(JobRow.title))
-    return or_(
-        within(WorkloadRow.title),
-        within(cast(WorkloadRow.operator, PlainText), f': "{word}'),
-        within(_ARGUMENTS, f'"dtype": "{word}'),
-        within(TrialRow.rule),
-        WorkloadRow.id.in_(in_models),
-        WorkloadRow.id.in_(select(JobRow.workload_id).where(within(JobRow.title))),
+def _candidates(
+    session: Session, wanted: Wanted, before: int | None, count: int
+) -> Iterator[tuple[Row[Any], list[Use]]]:
+    """They are read `count` at a time, so that a search stops when its page is full."""
+    query = (
+        RECORDS.add_columns(WorkloadRow, SetupRow, TrialRow.knobs, JobRow.title.label("job_title"))
+        .join(JobRow, JobRow.id == TrialRow.job_id)
+        .where(*([SetupRow.id == wanted.setup] if wanted.setup else []))
+        .where(*([RecordRow.timing == wanted.timing] if wanted.timing else []))
+        .order_by(RecordRow.trial_id.desc())
+        .limit(count)
     )
+    while rows := session.execute(
+        query.where(RecordRow.trial_id < before) if before else query
+    ).all():
+        uses = _uses_of(session, [row.WorkloadRow.id for row in rows])
+        for row in rows:
+            yield row, list(uses[row.WorkloadRow.id, row.SetupRow.id].values())
+        before = rows[-1].trial_id
 
 
-def _has_shape(extents: Sequence[str]) -> ColumnElement[bool]:
-    """The extents stand in a row in one tensor, or are the three sides of a matrix product."""
-    # So that every extent in the JSON stands between a space and a comma.
-    spaced = func.replace(func.replace(_ARGUMENTS, "[", "[ "), "]", ",]")
-
-    def in_a_row(row: Sequence[str]) -> ColumnElement[bool]:
-        return spaced.contains("".join(f" {extent}," for extent in row))
-
-    if len(extents) != 3:
-        return in_a_row(extents)
-    matrices = (
-        in_a_row(pair) | in_a_row(pair[::-1]) for pair in itertools.combinations(extents, 2)
+def _uses_of(session: Session, workload_ids: Sequence[int]) -> dict[Any, dict[str, Use]]:
+    """By workload and setup, and then by the model's title. The newest comes first."""
+    query = (
+        select(FunctionRow.workload_id, JobRow.setup_id, JobRow.id, JobRow.title, FunctionRow.name)
+        .join(JobRow)
+        .where(FunctionRow.workload_id.in_(workload_ids))
+        .order_by(JobRow.number.desc(), FunctionRow.position)
     )
-    return in_a_row(extents) | and_(*matrices)
+    uses: dict[Any, dict[str, Use]] = defaultdict(dict)
+    for workload_id, setup_id, job_id, title, name in session.execute(query):
+        use = Use(job_id=job_id, job_title=title, function=name)
+        uses[workload_id, setup_id].setdefault(title, use)
+    return uses
 
 
-def _found(row: dict[str, Any]) -> Found:
-    record, arguments = record_of(row), list(map(TensorSpec.from_json, row["arguments"]))
-    place = None
-    if record.latency_s and row["touched_bytes"]:
-        dtypes = {argument.dtype for argument in arguments}
-        # Where a device has tensor cores, only a kernel with a wider tolerance may round to TF32.
-        dtypes |= {TF32} if (row["tolerance"] or 1) > 1 else set()
-        share = backend_named(record.kind).share_of_operations(record.rule, row["knobs"])
-        roof = Roof.model_validate(row["roof"] or {})
-        place = roof.place_of(share * row["flops"], row["touched_bytes"], dtypes, record.latency_s)
+def _facts_of(row: Row[Any], uses: Sequence[Use]) -> Facts:
+    workload, setup = row.WorkloadRow, row.SetupRow
+    device = setup.device, backend_named(setup.kind).name_of(json.loads(setup.target))
+    names = [workload.title, row.job_title, row.rule, *device, *(each.function for each in uses)]
+    models = [each.job_title for each in uses]
+    return Facts(names, models, workload.operator or {}, arguments_of(workload), workload.flops)
+
+
+def _found(row: Row[Any], uses: list[Use]) -> Found:
+    workload, setup, record = row.WorkloadRow, row.SetupRow, record_of(row._asdict())
+    kernel = Kernel(row.rule, row.knobs, row.tolerance)
     return Found(
         **record.model_dump(),
-        function=row["function"],
-        job_title=row["job_title"],
-        arguments=arguments,
-        target=json.loads(row["target"]),
-        place=place,
+        job_title=row.job_title,
+        uses=uses,
+        arguments=list(arguments_of(workload)),
+        target=json.loads(setup.target),
+        place=place_of(workload, setup, kernel, record.latency_s) if record.latency_s else None,
     )

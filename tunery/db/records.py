@@ -21,6 +21,7 @@ from tunery.core.targets import TargetSpec, target_text
 from tunery.core.version import __version__
 from tunery.db.best_trials import TaskKey, best_passed, within
 from tunery.db.jobs import job_row
+from tunery.db.lookups import IS_CURRENT
 from tunery.db.models import FunctionRow, JobRow, RecordRow, SetupRow, TrialRow, WorkloadRow
 from tunery.db.trials import arguments_of
 from tunery.logs.log import Log, LogEntry, LoggedRecord
@@ -127,16 +128,18 @@ class Records:
         """The best record of every workload. `target` is as a job gave it, or as TVM spells it."""
         text = target_text(target)
         requested = select(JobRow.setup_id).where(JobRow.target == text)
-        query = select(SetupRow).where(
-            or_(SetupRow.target == text, SetupRow.id.in_(requested)),
-            SetupRow.id.in_(select(RecordRow.setup_id).where(RecordRow.timing == timing)),
-            SetupRow.tvm_version == TVM_VERSION,
+        current = (
+            select(RecordRow.setup_id, RecordRow.timing)
+            .join(SetupRow, SetupRow.id == RecordRow.setup_id)
+            .where(or_(SetupRow.target == text, SetupRow.id.in_(requested)), IS_CURRENT)
+            .where(SetupRow.tvm_version == TVM_VERSION)
         )
         with self._sessions() as session:
-            setups = session.scalars(query.order_by(SetupRow.id)).all()
+            found = session.execute(current.distinct()).all()
+            ids = sorted(setup_id for setup_id, own in found if own == timing)
+            setups = [session.get_one(SetupRow, each) for each in ids]
             if not setups:
-                others = select(RecordRow.timing).where(RecordRow.setup_id.in_(requested))
-                offered = " or ".join(sorted(session.scalars(others.distinct())))
+                offered = " or ".join(sorted({own for _, own in found}))
                 hint = f"; there are some with timing {offered}" if offered else ""
                 raise NotFoundError(
                     f"there are no records for {text} with timing {timing}{hint}", "target"
@@ -148,7 +151,8 @@ class Records:
                 .add_columns(TrialRow.fingerprint, TrialRow.verified)
                 .add_columns(RecordRow.latency_s, in_a_model.exists(), TrialRow.tolerance)
                 .join(RecordRow.trial)
-                .where(RecordRow.setup_id == setup.id, RecordRow.timing == timing)
+                .join(SetupRow, SetupRow.id == RecordRow.setup_id)
+                .where(SetupRow.id == setup.id, RecordRow.timing == timing, IS_CURRENT)
                 .order_by(RecordRow.workload_id)
             )
             choices = [Choice(*record) for record in records]

@@ -124,9 +124,11 @@ class Trials:
                 arguments=[vars(argument) for argument in function.arguments],
                 flops=function.flops,
                 touched_bytes=function.touched_bytes,
+                sums_integers=function.sums_integers,
             )
-            if row.touched_bytes is None and function.touched_bytes is not None:
+            if row.sums_integers is None and function.sums_integers is not None:
                 row.touched_bytes = function.touched_bytes
+                row.sums_integers = function.sums_integers
                 row.flops = row.flops if row.operator else function.flops
                 session.commit()
             return row.id, _function_of(row)
@@ -136,7 +138,7 @@ class Trials:
         query = select(RecordRow.workload_id).filter_by(setup_id=setup_id).join(RecordRow.workload)
         with self._sessions() as session:
             return list(
-                session.scalars(query.where(WorkloadRow.touched_bytes.is_(None)).distinct())
+                session.scalars(query.where(WorkloadRow.sums_integers.is_(None)).distinct())
             )
 
     def function(self, workload_id: int) -> Function:

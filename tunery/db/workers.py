@@ -1,6 +1,6 @@
 """The workers that are running, what each is doing, and what waits for them."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -10,10 +10,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from tunery.db.devices import FORGOTTEN_AFTER, OFFLINE_AFTER
 from tunery.db.jobs import UNFINISHED
 from tunery.db.models import JobRow, WorkerRow, now
-from tunery.db.turns import unleased
-
-# Three heartbeats. After that nothing is known of what a worker does.
-SILENT_AFTER = timedelta(seconds=6)
+from tunery.db.waiting import IS_HELD, SILENT_AFTER, WAITING_FOR
 
 
 class Beat(NamedTuple):
@@ -26,9 +23,10 @@ class Beat(NamedTuple):
 
 class WorkerReport(BaseModel):
     name: str
-    state: Literal["idle", "busy", "silent", "offline"]
-    job_id: str | None  # its last word, which counts only while it is busy
+    state: Literal["idle", "busy", "waiting", "silent", "offline"]
+    job_id: str | None  # its last word, which counts only while it is busy or waiting
     job_title: str | None
+    waiting_for: str | None
     load: float
     device_loads: dict[str, float]
     emulates_hexagon: bool
@@ -61,11 +59,13 @@ class Workers:
         state = case(
             (WorkerRow.last_heard_at < now() - OFFLINE_AFTER, "offline"),
             (WorkerRow.last_heard_at < now() - SILENT_AFTER, "silent"),
+            (UNFINISHED & JobRow.waiting_for.is_not(None), "waiting"),
             (UNFINISHED, "busy"),
             else_="idle",
         )
         query = (
             select(WorkerRow.__table__, state.label("state"), JobRow.title.label("job_title"))
+            .add_columns(JobRow.waiting_for)
             .outerjoin(JobRow, JobRow.id == WorkerRow.job_id)
             .where(WorkerRow.last_heard_at > now() - FORGOTTEN_AFTER)
             .order_by(WorkerRow.name)
@@ -75,15 +75,16 @@ class Workers:
 
     def waiting(self) -> list[Waiting]:
         """The unfinished jobs that are not being worked on, by what they wait for."""
-        held_up = or_(JobRow.waiting_for.is_not(None), unleased())
+        held_up = JobRow.waiting_for.is_not(None) | JobRow.lease_token.is_(None) | ~IS_HELD
+        jobs = select(JobRow.number, WAITING_FOR).where(UNFINISHED, held_up).subquery()
         groups = (
-            select(func.count().label("jobs"), func.min(JobRow.number).label("oldest"))
-            .where(UNFINISHED, held_up)
-            .group_by(JobRow.waiting_for)
+            select(func.count().label("jobs"), func.min(jobs.c.number).label("oldest"))
+            .add_columns(jobs.c.waiting_for)
+            .group_by(jobs.c.waiting_for)
             .subquery()
         )
         query = (
-            select(JobRow.waiting_for, groups.c.jobs, JobRow.created_at.label("since"))
+            select(groups.c.waiting_for, groups.c.jobs, JobRow.created_at.label("since"))
             .add_columns(JobRow.id.label("oldest_id"), JobRow.title.label("oldest_title"))
             .join(groups, groups.c.oldest == JobRow.number)
             .order_by(JobRow.number)

@@ -3,8 +3,11 @@
 import contextlib
 import logging
 import threading
+import warnings
 from collections.abc import Iterator
 
+from celery import signals
+from celery.exceptions import SecurityWarning
 from kombu.transport import redis, virtual
 from redis.exceptions import RedisError
 from sqlalchemy.exc import OperationalError
@@ -82,13 +85,18 @@ def work(settings: Settings) -> int:
             without_heartbeat=True,
             without_mingle=True,
         )
+        # Celery gives Ctrl-C the exit status of a failure.
+        asked_to_stop = threading.Event()
+        signals.worker_shutting_down.connect(lambda **_: asked_to_stop.set(), weak=False)
+        # It also warns root about pickled messages, and this queue takes only JSON.
+        warnings.simplefilter("ignore", SecurityWarning)
         try:
             consumer.start()
         finally:
             stopped.set()
             worker.stop()
             reporter.join()
-        return int(consumer.exitcode or 0)
+        return 0 if asked_to_stop.is_set() else int(consumer.exitcode or 0)
 
 
 @contextlib.contextmanager

@@ -14,11 +14,12 @@ from tunery.backends.registry import backends
 
 APPLY_FILE = "apply.py"
 MODEL_FILE = "build_model.py"
+RUN_FILE = "run_model.py"
 LAYOUTS_FILE = "hexagon_layouts.py"
 EXAMPLE_FILE = "example.py"  # goes with a kernel's files, and not with a log
 COMPILER_FILE = "compiler.zip"
 LAUNCHERS = APPLY_FILE, "prepack.py", "kernel_checks.py", MODEL_FILE
-COMMON_SCRIPTS = COMPILER_FILE, "run_model.py", *LAUNCHERS[:-1]
+COMMON_SCRIPTS = COMPILER_FILE, RUN_FILE, *LAUNCHERS[:-1]
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def scripts() -> dict[str, bytes]:
     _, launching = _parted((package / "logs/launcher.py").read_bytes())
     files |= {name: _parted(sources[f"build/{name}"])[0] + launching for name in LAUNCHERS}
     finding = _parted(sources["runtime/cuda_packages.py"])[1].lstrip() + b"\n"
-    for name in ("run_model.py", EXAMPLE_FILE):  # each is shipped with no other script
+    for name in (RUN_FILE, EXAMPLE_FILE):  # each is shipped with no other script
         source = sources[f"runtime/{name}"]
         files[name] = re.sub(rb"from \.cuda_packages import .*\n", lambda _: finding, source)
     return files

@@ -51,7 +51,7 @@ from tunery.models.source_files import SourceFile, varying_source
 from tunery.models.torch_programs import is_program
 from tunery.tvm_compat.compiler import as_looked_up
 from tunery.workloads import loading
-from tunery.workloads.model import MAX_FUNCTIONS, Model
+from tunery.workloads.model import MAX_FUNCTIONS, PYTORCH_PROGRAM, RELAX_MODULE, Model
 from tunery.workloads.ranges import VaryingOperator
 from tunery.workloads.tir import TirFunction
 from tunery.workloads.tir_json import checked
@@ -67,14 +67,14 @@ def as_workload(source: Any, target: TargetSpec, options: ModelOptions) -> Model
         return from_onnx_file(Path(source), Path(source).name, target, options, is_local=True)
     if is_program(source):
         module, dims = torch_programs.module_of(source, options.dims)
-        return from_relax(module, torch_programs.NAME, target, replace(options, dims=dims))
+        return from_relax(module, PYTORCH_PROGRAM, target, replace(options, dims=dims))
     if not isinstance(source, tvm.IRModule | tvm.tirx.PrimFunc):
         kind = type(source).__name__
         raise InvalidError(
             f"give a dict, a PrimFunc, an IRModule or a path, not {kind}", "workload"
         )
     if is_relax(source):
-        return from_relax(source, "Relax module", target, options)
+        return from_relax(source, RELAX_MODULE, target, options)
     if options.dims:
         return from_varying_function(source, "TIR function", target, options)
     return {"op": "tir", "module": tvm.ir.save_json(source)}

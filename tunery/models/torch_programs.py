@@ -1,13 +1,13 @@
 """A `torch.export` program as a Relax module. PyTorch is imported only once one is given."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 from tunery.compiler.dimensions import MAX_SIZE, Dims, Range, written
 from tunery.core.errors import InvalidError, summary_of
-
-NAME = "PyTorch program"
+from tunery.workloads.model import PYTORCH_PROGRAM
 
 
 def is_program(value: object) -> bool:
@@ -51,7 +51,7 @@ def dims_of(program: Any, given: Dims) -> dict[str, int | str]:
             cause = (
                 f"give {place} a greatest size, with Dim(max=...) or dims={{{place!r}: '1..512'}}"
             )
-            raise InvalidError(cause, NAME)
+            raise InvalidError(cause, PYTORCH_PROGRAM)
         if str(symbol) not in dims:
             dims[str(symbol)] = written(str(Range(max(1, int(bounds.lower)), int(bounds.upper))))
     return dims
@@ -63,14 +63,15 @@ def module_of(program: Any, given: Dims) -> tuple[Any, dict[str, int | str]]:
     from tvm.relax.frontend.torch import from_exported_program
 
     if not all(isinstance(node.meta.get("val"), torch.Tensor) for node in user_inputs(program)):
-        raise InvalidError("all its inputs must be tensors", NAME)
+        raise InvalidError("all its inputs must be tensors", PYTORCH_PROGRAM)
     dims = dims_of(program, given)
     try:
-        with torch.no_grad():
+        # PyTorch warns here of its own use of what it has deprecated.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = program.run_decompositions()
             signature = program.graph_signature
             if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
                 raise ValueError("it changes its inputs or its buffers")
             return from_exported_program(program, run_ep_decomposition=False), dims
     except Exception as error:
-        raise InvalidError(f"TVM cannot convert it: {summary_of(error)}", NAME) from None
+        raise InvalidError(f"TVM cannot convert it: {summary_of(error)}", PYTORCH_PROGRAM) from None

@@ -147,7 +147,7 @@ def _drawn(
             each
             for each in drawn
             if isinstance(each, Operator)
-            and flops[0] <= each.flops() <= flops[1]
+            and flops[0] <= (each.flops() or math.prod(each.output_shape())) <= flops[1]
             and sum(tensor.nbytes for tensor in each.tensors()) <= most_bytes
         )
 

@@ -27,9 +27,9 @@ from tunery.job_request import Budget, JobRequest
 from tunery.logs.log import LIBRARY_FILE
 from tunery.models.extraction import from_relax
 from tunery.models.options import ModelOptions
-from tunery.models.torch_programs import NAME
 from tunery.workers.libraries import unpack
 from tunery.workers.processes import WorkerProcesses
+from tunery.workloads.model import PYTORCH_PROGRAM
 
 
 class Options(Budget):
@@ -51,7 +51,7 @@ class Tuner:
         """Raises TuneryError if `check` finds a fault."""
         module["main"] = with_ranges(module["main"], ranges)
         dims = {name: str(each) for name, each in ranges.items()}
-        model = from_relax(module, NAME, HOST_CPU, ModelOptions())
+        model = from_relax(module, PYTORCH_PROGRAM, HOST_CPU, ModelOptions())
         # The budget is all for the search, since the build and the check are needed anyway.
         model = model.model_copy(update={"dims": dims, "reserved_seconds": 0})
         request = validated(JobRequest, {"workload": model, **self._budget()})

@@ -59,14 +59,15 @@ class Gate:
         read_token: str | None,
         body_limits: Mapping[str, int],
     ) -> None:
-        """`body_limits` holds the paths that take more than the usual."""
+        """`body_limits` holds the paths that take more than the usual, as do those below them."""
         self._body_limits = body_limits
         self._app = app
         self._token = token
         self._read_token = read_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received, limit = 0, self._body_limits.get(scope.get("path", ""), MAX_REQUEST_BYTES)
+        root = "/".join(scope.get("path", "").split("/")[:3])
+        received, limit = 0, self._body_limits.get(root, MAX_REQUEST_BYTES)
 
         async def counting() -> Message:
             nonlocal received

@@ -1,10 +1,10 @@
 """The route that gives a model for ONNX Runtime, as `tunery compile` writes it."""
 
-import contextlib
 import io
 import tempfile
 import time
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -21,11 +21,11 @@ from tunery.service.job_routes import REFUSALS
 from tunery.service.log_routes import Documented
 from tunery.service.upload_routes import (
     FILE_BODY,
+    NEEDS_EXAMPLES,
     Dimensions,
     Examples,
-    copy_examples,
     path_of,
-    received,
+    with_uploads,
 )
 from tunery.workers.compiling import Log, Order, compile_model
 from tunery.workloads.model import Name
@@ -61,6 +61,7 @@ async def compile_onnx(
     """Compile an ONNX model into custom operators, and answer when it has been checked.
 
     Without a job or a budget, its parts take the kernels that are stored, or else first guesses.
+    The header Tunery-Job names the job of its heaviest part, which holds the report.
     """
     dims, tuned = parse_dims(dim or [], "dim"), None
     fields: dict[str, object] = {"trials": 0 if trials is seconds else trials, "seconds": seconds}
@@ -71,28 +72,29 @@ async def compile_onnx(
         tuned = await run_in_threadpool(_tuned_in, service, job)
         workload, fields["target"] = tuned[0].workload, tuned[0].target
         dims, max_error = workload["dims"], (workload.get("precision") or {}).get("max_error")
+        name = workload["name"]
+        if whole := tuned[0].whole_model:  # each part finds its own kernels in the store
+            name, dims, tuned = whole.name, whole.dims, None
         if max_error and not inputs:
-            raise InvalidError("the job has lowered precisions, whose error they judge", "inputs")
+            raise InvalidError(NEEDS_EXAMPLES, "inputs")
 
-    def compiled(file: IO[bytes]) -> bytes:
-        with contextlib.ExitStack() as stack:
-            examples = [stack.enter_context(tempfile.TemporaryFile()) for _ in inputs or ()]
-            copy_examples(service, inputs or [], examples)
-            options = ModelOptions(dims, inputs=list(map(path_of, examples)), max_error=max_error)
-            order = Order(path_of(file), name, options, fields, is_local=False, tuned=tuned)
-            folder, archive = Path(stack.enter_context(tempfile.TemporaryDirectory())), io.BytesIO()
-            _, files = compile_model(
-                service.tvm_tasks, order, lambda asked, _: _tune(service, asked), folder
+    def compiled(file: IO[bytes], examples: Sequence[IO[bytes]]) -> Response:
+        options = ModelOptions(dims, inputs=list(map(path_of, examples)), max_error=max_error)
+        order = Order(path_of(file), name, options, fields, is_local=False, tuned=tuned)
+        with tempfile.TemporaryDirectory() as folder:
+            report, files = compile_model(
+                service.tvm_tasks, order, lambda asked, _: _tune(service, asked), Path(folder)
             )
-            with zipfile.ZipFile(archive, "w") as writer:  # weights hardly shrink
+            with zipfile.ZipFile(archive := io.BytesIO(), "w") as writer:  # weights hardly shrink
                 for own, path in files.items():
                     writer.write(path, own)
-            return archive.getvalue()
+        for job_id in report.jobs:
+            service.store.comparisons.add_compiled(job_id, report)
+        headers = {"Content-Disposition": 'attachment; filename="tunery-model.zip"'}
+        headers |= {"Tunery-Job": report.jobs[0]} if report.jobs else {}
+        return Response(archive.getvalue(), headers=headers, media_type="application/zip")
 
-    async with received(service, request) as file:
-        content = await run_in_threadpool(compiled, file)
-    headers = {"Content-Disposition": 'attachment; filename="tunery-model.zip"'}
-    return Response(content, headers=headers, media_type="application/zip")
+    return await with_uploads(service, request, inputs, compiled)
 
 
 def _tuned_in(service: Service, job_id: str) -> tuple[Job, Log]:

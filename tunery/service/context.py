@@ -8,6 +8,7 @@ import anyio
 from fastapi import Depends, Request
 
 from tunery.db.store import Store
+from tunery.workers.admission import Admission
 from tunery.workers.tvm_tasks import TvmTasks
 
 Result = TypeVar("Result")
@@ -22,6 +23,7 @@ class Service:
     job_queued: Callable[[], None]
     working: Callable[[], bool]
     tvm_tasks: TvmTasks
+    admission: Admission
     _look_ups: anyio.CapacityLimiter = field(
         default_factory=lambda: anyio.CapacityLimiter(LOOK_UP_THREADS)
     )

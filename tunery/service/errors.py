@@ -64,12 +64,14 @@ def install_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def invalid(_: Request, error: RequestValidationError) -> Response:
-        return error_response(422, [_problem(detail) for detail in error.errors()])
+        return error_response(422, _problems(error.errors()))
 
     @app.exception_handler(HTTPException)
     def plain(_: Request, error: HTTPException) -> Response:
         if error.status_code == 400 and error.__cause__:
-            cause = f"not valid JSON: {summary_of(error.__cause__)}"
+            is_binary = isinstance(error.__cause__, UnicodeError)
+            why = "it is not text in UTF-8" if is_binary else summary_of(error.__cause__)
+            cause = f"not valid JSON: {why}"
             return error_response(422, [Problem(field="body", cause=cause)])
         problem = Problem(field=_FIELD.get(error.status_code), cause=error.detail)
         return error_response(error.status_code, [problem], error.headers)
@@ -80,12 +82,13 @@ def install_handlers(app: FastAPI) -> None:
         return error_response(500, [Problem(field=None, cause=cause)])
 
 
-def _problem(detail: Mapping[str, Any]) -> Problem:
-    if detail["type"] == "json_invalid":
-        cause = f"not valid JSON: {detail['ctx']['error']} at character {detail['loc'][1]}"
-        return Problem(field="body", cause=cause)
-    place, *path = detail["loc"]
-    if isinstance(detail["input"], bytes):
-        return Problem(field="Content-Type", cause="send the body as application/json")
-    [problem] = problems_of([{**detail, "loc": path}])
-    return Problem(field=problem.field or place, cause=problem.cause)
+def _problems(details: Sequence[Mapping[str, Any]]) -> list[Problem]:
+    for detail in details:
+        if detail["type"] == "json_invalid":
+            cause = f"not valid JSON: {detail['ctx']['error']} at character {detail['loc'][1]}"
+            return [Problem(field="body", cause=cause)]
+        if isinstance(detail["input"], bytes):
+            return [Problem(field="Content-Type", cause="send the body as application/json")]
+    # A place starts with the part of the request, which is of use only if no field follows it.
+    problems = problems_of({**detail, "loc": detail["loc"][1:]} for detail in details)
+    return [Problem(field=each.field or "body", cause=each.cause) for each in problems]

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from tunery.backends.targets import named_target
 from tunery.core.comparison import Comparison
+from tunery.core.compiled import CompileReport
 from tunery.core.jobs import Job, JobState, Trial
 from tunery.job_request import MAX_TRIALS, Budget, JobRequest
 from tunery.service.context import Current, Service
@@ -71,7 +72,8 @@ def submit_job(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    """Queue a workload for tuning."""
+    """Queue a workload for tuning. TVM first reads its target, and its function if that is TIR."""
+    service.admission.check(request.target, request.workload)
     job = service.store.jobs.submit(request, idempotency_key=idempotency_key)
     return accepted(service, job, response)
 
@@ -109,6 +111,13 @@ def cancel_job(service: Current, job: ThisJob) -> Job:
 def report_comparison(service: Current, job: ThisJob, comparison: Comparison) -> Job:
     """Store a comparison that was made where the weights are. A failed one fails the job."""
     service.store.comparisons.add(job.id, comparison)
+    return service.store.jobs.get(job.id)
+
+
+@router.put("/{id}/compiled", responses=NO_SUCH_JOB | documented({409: "It is not for a model."}))
+def report_compilation(service: Current, job: ThisJob, report: CompileReport) -> Job:
+    """Store the report of a `tunery compile` that tuned a part of its model with this job."""
+    service.store.comparisons.add_compiled(job.id, report)
     return service.store.jobs.get(job.id)
 
 

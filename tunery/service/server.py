@@ -18,6 +18,7 @@ from tunery.db.store import Store
 from tunery.service.access import is_loopback
 from tunery.service.app import create_app
 from tunery.service.context import Service
+from tunery.workers.admission import Admission
 from tunery.workers.processes import WorkerProcesses
 from tunery.workers.tvm_tasks import TvmTasks
 
@@ -44,12 +45,14 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[str], No
         _listen(host, port) as listener,
         (_fleet if settings.redis_url else _own_worker)(settings) as workers,
         contextlib.closing(TvmTasks(settings)) as tvm_tasks,
+        contextlib.closing(Admission(settings)) as admission,
     ):
         service = Service(
             workers.store,
             workers.job_queued,
             lambda: workers.is_alive() and not server.should_exit,
             tvm_tasks,
+            admission,
         )
         app = create_app(service, token, read_token)
         config = uvicorn.Config(app, access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)

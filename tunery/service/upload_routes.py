@@ -1,11 +1,12 @@
 """Routes that take a file as their body: a model, its inputs, or a work folder."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import uuid
 import zipfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import IO, Annotated
 
@@ -27,8 +28,8 @@ from tunery.imports.folder import MAX_BYTES, read_zip
 from tunery.imports.report import ImportReport
 from tunery.job_request import Budget, JobRequest, Priority, Seconds, Seed, TrialCount
 from tunery.models.options import ModelOptions, parse_dims
-from tunery.service.context import Current, Service
-from tunery.service.job_routes import REFUSALS, IdempotencyKey, accepted
+from tunery.service.context import Current, Result, Service
+from tunery.service.job_routes import NO_SUCH_JOB, REFUSALS, IdempotencyKey, ThisJob, accepted
 from tunery.workloads.model import MAX_MODEL_BYTES, MaxError, Name
 
 BODY_LIMITS = {
@@ -37,6 +38,7 @@ BODY_LIMITS = {
     "/v1/inputs": MAX_MODEL_BYTES,
     "/v1/imports": MAX_BYTES,
 }
+NEEDS_EXAMPLES = "the job has lowered precisions, so it needs real examples to judge the error"
 _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 FILE_BODY = {"requestBody": {"required": True, "content": _BYTES}}
 UploadId = Annotated[str, Field(max_length=64)]
@@ -89,23 +91,53 @@ async def submit_model(
     budget = {"trials": trials, "seconds": seconds, "seed": seed, "priority": priority}
     budget["strict"] = strict
 
-    def submit(file: IO[bytes]) -> Job:
-        files = [(Role.MODEL, file)] if check else []
-        copy_examples(service, inputs or [], examples)
-        files += ((Role.INPUTS, each) for each in examples)
+    def submit(file: IO[bytes], examples: Sequence[IO[bytes]]) -> Job:
+        service.admission.check(parsed)
+        options = ModelOptions(dims, prepack, retune, list(map(path_of, examples)), (), max_error)
+        options.check_max_error("max_error", is_onnx=True)
         limits = Budget(trials=trials, seconds=seconds)
         model = service.tvm_tasks.read_onnx(path_of(file), name, parsed, options, False, limits)
-        job_request = JobRequest.model_validate({"workload": model, "target": parsed, **budget})
-        job = _submit_with(service.store, job_request, idempotency_key, files)
-        return accepted(service, job, response)
+        asked = JobRequest.model_validate({"workload": model, "target": parsed, **budget})
+        queue = functools.partial(service.store.jobs.submit, asked, idempotency_key=idempotency_key)
+        return _queued_with(service.store, queue, file if check else None, examples)
 
-    with contextlib.ExitStack() as stack:
-        examples = [stack.enter_context(tempfile.TemporaryFile()) for _ in inputs or ()]
-        paths = list(map(path_of, examples))
-        options = ModelOptions(dims, prepack, retune, paths, max_error=max_error)
-        options.check_max_error("max_error", is_onnx=True)
-        async with received(service, request) as file:
-            return await run_in_threadpool(submit, file)
+    return accepted(service, await with_uploads(service, request, inputs, submit), response)
+
+
+@router.post(
+    "/models/{id}/more",
+    status_code=202,
+    responses=REFUSALS | NO_SUCH_JOB,
+    openapi_extra=FILE_BODY,
+)
+async def tune_model_more(
+    service: Current,
+    request: Request,
+    response: Response,
+    job: ThisJob,
+    trials: TrialCount | None = None,
+    seconds: Seconds | None = None,
+    inputs: Examples = None,
+) -> Job:
+    """Go on from a model's job, and end by comparing the result with the ONNX file in the body."""
+    if job.functions is None:
+        raise InvalidError("the job is not for a model", "id")
+    workload, budget = job.workload, Budget(trials=trials, seconds=seconds)
+    if workload.get("precision") and not inputs:
+        raise InvalidError(NEEDS_EXAMPLES, "inputs")
+
+    def submit(file: IO[bytes], examples: Sequence[IO[bytes]]) -> Job:
+        paths, without = list(map(path_of, examples)), tuple(workload.get("without", ()))
+        options = ModelOptions(workload["dims"], workload["prepack"], True, paths, without)
+        model = service.tvm_tasks.read_onnx(path_of(file), "body", job.target, options, False)
+        # Lower precisions give a model other functions than its file has.
+        names = {each.name for each in job.functions or ()}
+        if not workload.get("precision") and names != {each.name for each in model.functions}:
+            raise InvalidError("it is not the model that this job tuned", "body")
+        queue = functools.partial(service.store.jobs.tune_more, job.id, budget)
+        return _queued_with(service.store, queue, file, examples)
+
+    return accepted(service, await with_uploads(service, request, inputs, submit), response)
 
 
 @router.post("/inputs", status_code=201, responses=REFUSALS, openapi_extra=FILE_BODY)
@@ -133,12 +165,28 @@ async def import_records(
         )
 
 
-def copy_examples(service: Service, uploads: list[str], examples: Sequence[IO[bytes]]) -> None:
-    for upload_id, example in zip(uploads, examples, strict=True):
-        if not service.store.uploads.copy(upload_id, Role.INPUTS, example):
-            raise InvalidError("there is no such upload; each is kept for an hour", "inputs")
-        if sum(each.tell() for each in examples) > MOST_EXAMPLE_BYTES:
-            raise InvalidError(f"they are past {readable_size(MOST_EXAMPLE_BYTES)}", "inputs")
+async def with_uploads(
+    service: Service,
+    request: Request,
+    uploads: list[str] | None,
+    work: Callable[[IO[bytes], Sequence[IO[bytes]]], Result],
+) -> Result:
+    """Call `work` on a thread, with the body and with the examples that have these ids."""
+
+    def with_examples(file: IO[bytes]) -> Result:
+        with contextlib.ExitStack() as stack:
+            examples = [stack.enter_context(tempfile.TemporaryFile()) for _ in uploads or ()]
+            for upload_id, example in zip(uploads or (), examples, strict=True):
+                if not service.store.uploads.copy(upload_id, Role.INPUTS, example):
+                    cause = "there is no such upload; each is kept for an hour"
+                    raise InvalidError(cause, "inputs")
+                if sum(each.tell() for each in examples) > MOST_EXAMPLE_BYTES:
+                    cause = f"they are past {readable_size(MOST_EXAMPLE_BYTES)}"
+                    raise InvalidError(cause, "inputs")
+            return work(file, examples)
+
+    async with received(service, request) as file:
+        return await run_in_threadpool(with_examples, file)
 
 
 @contextlib.asynccontextmanager
@@ -157,15 +205,19 @@ def path_of(file: IO[bytes]) -> Path:
     return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 
-def _submit_with(
-    store: Store, request: JobRequest, key: str | None, files: Sequence[tuple[Role, IO[bytes]]]
+def _queued_with(
+    store: Store,
+    queue: Callable[[str], Job],
+    model: IO[bytes] | None,
+    examples: Sequence[IO[bytes]],
 ) -> Job:
-    """The job starts out leased, so that no worker can finish it before it has its files."""
+    """`queue` takes a lease's token, so that no worker finishes the job before it has its files."""
     token, upload_ids = f"api {uuid.uuid4().hex}", []
+    files = [(Role.MODEL, model), *((Role.INPUTS, each) for each in examples)] if model else []
     try:
         for role, file in files:
             upload_ids.append(store.uploads.add(file, role))
-        job = store.jobs.submit(request, token, key)
+        job = queue(token)
         if not job.state.finished:
             store.uploads.give_to(job.id, upload_ids)
         store.leases.release(Lease(job.id, token))

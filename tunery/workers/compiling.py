@@ -92,7 +92,7 @@ class _Compilation:
     ) -> None:
         self._tasks, self._order, self._tune, self._say = tasks, order, tune, say
         self._start, self.out, self._notes = time.monotonic(), folder / "result", list[str]()
-        self._budget = Budget.from_request(order.request)
+        self._budget, self._job_ids = Budget.from_request(order.request), list[str]()
         self._threads = self._threads_for(order.request.get("target", HOST_CPU))
         self._options = tasks.with_example_sizes(
             order.path, order.name, order.options, order.is_local
@@ -143,6 +143,10 @@ class _Compilation:
         for place, reason in sorted(self._staying.items()):
             reasons[reason].append(place)
         return CompileReport(
+            name=self._order.name,
+            dims=dict(self._options.dims),
+            inputs=self._partition.inputs,
+            jobs=list(dict.fromkeys(self._job_ids)),
             parts=list(map(self._described, entries)),
             stayed=[Stayed(reason=why, operators=self._kinds(x)) for why, x in reasons.items()],
             comparison=comparison,
@@ -190,6 +194,7 @@ class _Compilation:
         order = self._order
         title = f"{order.name} {part.name}" if self._partition.staying else order.name
         job, log = order.tuned or self._tuned(part, title, share)
+        self._job_ids.append(job.id)
         self._say(f"Compiling {title}")
         compiled = self._call(
             custom_ops.compile_part, part, unpack(log, part.file.with_name("log"))

@@ -1,12 +1,12 @@
 """A model's functions as its job weighs them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tunery.core.jobs import FunctionState
 from tunery.db.functions import cost_of
 from tunery.db.models import FunctionRow
+from tunery.workloads.model import names_by_size
 
 # To estimate a function that has not been timed: a byte of memory, and a call, in operations.
 BYTE_OPERATIONS, CALL_OPERATIONS = 8, 100_000
@@ -61,15 +61,11 @@ def weighed_by_size(
     functions: list[Distinct], sampled_at: Mapping[str, str], cost: Callable[[Distinct], float]
 ) -> list[Distinct]:
     """Or the largest size, which takes most of the time, would get the whole budget."""
-    costs: defaultdict[str | None, dict[str, float]] = defaultdict(dict)
-    # A function has one sample for all the sizes that leave it the same, under the first of them.
-    usual: dict[str, float] = {}
-    for function in functions:
-        label = sampled_at.get(function.row.name)
-        name = function.row.name.removesuffix(f" at {label}")
-        costs[label][name] = cost(function)
-        usual.setdefault(name, cost(function))
-    totals = {label: sum((usual | own).values()) for label, own in costs.items()}
+    costs = {function.row.name: cost(function) for function in functions}
+    totals: dict[str | None, float] = {
+        label: sum(costs[name] for name in names)
+        for label, names in names_by_size(costs, sampled_at).items()
+    }
     least = min(filter(None, totals.values()), default=0)
     weights = {label: least / total for label, total in totals.items() if total}
     return [replace(f, weight=weights.get(sampled_at.get(f.row.name), 1)) for f in functions]

@@ -36,7 +36,7 @@ from tunery.workers.kernels import Context
 from tunery.workers.libraries import memory_for
 from tunery.workers.model_functions import Distinct, distinct, weighed_by_size
 from tunery.workers.roof_job import CACHED_BYTES, RoofJob
-from tunery.workers.tasks import check_buildable, check_tools, require_measurer, stored_setup
+from tunery.workers.tasks import check_buildable, check_tools, stored_setup
 from tunery.workers.tuning import CHALLENGERS, Tuning
 from tunery.workloads.function import Function
 from tunery.workloads.tir import TirFunction
@@ -65,8 +65,6 @@ Step = tuple[SliceResult, FunctionChange]
 
 class ModelJob:
     def __init__(self, job: Job, target: ResolvedTarget, context: Context) -> None:
-        if job.trials != 0:
-            require_measurer(target)
         check_tools(target)
         self.target = target
         self._scope = Scope.of_job(job.strict)

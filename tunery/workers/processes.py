@@ -130,18 +130,23 @@ class WorkerProcesses:
         on_own_cpu = target == HOST_CPU and not self._settings.tracker
         devices = [] if on_own_cpu else self.attached.devices()
         attached = [each for each in devices if like in (None, (each.model, each.threads))]
-        host, timeout = self.measurer.device, self._settings.build_timeout
-        try:
-            resolved = self.call_once(
-                resolving.resolve_target, target, host, attached, timeout=timeout
-            )
-        except ChildError as error:
-            raise InvalidError(f"TVM cannot use {target_text(target)}: {error}", "target") from None
+        resolved = self._resolved(resolving.resolve_target, target, self.measurer.device, attached)
         if resolved.device or not resolved.backend.tunes_on_emulator:
             return resolved
         if lacks := resolved.backend.emulator_lacks():
             return replace(resolved, emulator_lacks=lacks)
         return replace(resolved, device=self._local_measurer(resolved.backend).device)
+
+    def resolve_without_devices(self, target: TargetSpec) -> ResolvedTarget:
+        return self._resolved(resolving.resolve_without_devices, target)
+
+    def _resolved(
+        self, resolve: Callable[..., ResolvedTarget], target: TargetSpec, *devices: object
+    ) -> ResolvedTarget:
+        try:
+            return self.call_once(resolve, target, *devices, timeout=self._settings.build_timeout)
+        except ChildError as error:
+            raise InvalidError(f"TVM cannot use {target_text(target)}: {error}", "target") from None
 
     def measurer_for(self, target: ResolvedTarget) -> LocalMeasurer | DevicePool | None:
         if target.device is None:

@@ -16,7 +16,7 @@ from tunery.measure.runner import RACE_SECONDS, Runner
 from tunery.sandbox.processes import ChildError
 from tunery.sandbox.remote import remote_module
 from tunery.workers.kernels import Context
-from tunery.workers.tasks import NoMeasurerError, check_tools, require_measurer, stored_setup
+from tunery.workers.tasks import NoMeasurerError, check_tools, stored_setup
 from tunery.workloads.tir import TirFunction
 
 if TYPE_CHECKING:
@@ -41,7 +41,6 @@ class _Ready(NamedTuple):
 
 class RoofJob:
     def __init__(self, job: Job, target: ResolvedTarget, context: Context) -> None:
-        require_measurer(target)
         assert target.device is not None
         found, wanted = target.device, job.device or target.device
         if (found.model, found.threads) != (wanted.model, wanted.threads):
@@ -84,7 +83,7 @@ class RoofJob:
         return roof
 
     def _count_work(self) -> None:
-        """Workloads that an earlier release stored have no count of the bytes that they touch."""
+        """Workloads that an earlier release stored lack some of the counts that place them."""
         trials = self._context.store.trials
         for workload_id in trials.uncounted(self._setup_id):
             workload = TirFunction.model_construct(

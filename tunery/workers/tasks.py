@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from tunery.backends.base import ResolvedTarget, TaskSpec
-from tunery.core.errors import TuneryError
+from tunery.core.errors import InvalidError, TuneryError
 from tunery.core.faults import MachineError
 from tunery.db.best_trials import TaskKey
 from tunery.db.trials import Trials
@@ -41,23 +41,27 @@ def stored_task(
 
 def stored_setup(trials: Trials, target: ResolvedTarget, workload_ids: Iterable[int]) -> int:
     """With no device to ask, it is that of one on which these workloads have a record, if any."""
-    if len(target.target) > LONGEST_STORED_TARGET:
-        raise TuneryError(f"TVM spells it in over {LONGEST_STORED_TARGET:,} characters", "target")
+    check_target(target)
     recorded = (trials.device_with_record(each, target.target) for each in workload_ids)
     model = target.device.model if target.device else next(filter(None, recorded), None)
     return trials.intern_setup(target.kind, target.target, model, target.threads)
 
 
 def check_buildable(function: Function, target: ResolvedTarget) -> None:
-    check_tools(target)
     has_int4 = any(argument.dtype == "int4" for argument in function.arguments)
     if has_int4 and not target.backend.takes_int4:
-        raise TuneryError("TVM can compute on int4 tensors only for CUDA", "workload")
+        raise InvalidError("TVM can compute on int4 tensors only for CUDA", "workload")
+
+
+def check_target(target: ResolvedTarget) -> None:
+    if target.machine is None:
+        raise InvalidError(f"there are no schedule rules for {target.kind}", "target")
+    if len(target.target) > LONGEST_STORED_TARGET:
+        raise InvalidError(f"TVM spells it in over {LONGEST_STORED_TARGET:,} characters", "target")
 
 
 def check_tools(target: ResolvedTarget) -> None:
-    if target.machine is None:
-        raise TuneryError(f"there are no schedule rules for {target.kind}", "target")
+    check_target(target)
     try:
         target.backend.check_tools(json.loads(target.target))
     except TuneryError as error:

@@ -138,13 +138,6 @@ class TvmTasks:
         text = validated(TirFunction, workload).module
         return self._read(name, None, extraction.from_saved_function, text, name, target, options)
 
-    def try_out(self, target: TargetSpec, workload: TirFunction | None) -> None:
-        """Raise the error with which a job would fail at its start, if there is one."""
-        with self.processes() as processes:
-            resolved = processes.resolve(target)
-            if workload:
-                processes.load(workload, resolved.backend)
-
     def profiled(
         self,
         source: SourceFile,

@@ -34,7 +34,7 @@ from tunery.workers.learning import load_cost_model
 from tunery.workers.model_job import ModelJob
 from tunery.workers.processes import WorkerProcesses
 from tunery.workers.roof_job import RoofJob
-from tunery.workers.tasks import NoMeasurerError
+from tunery.workers.tasks import NoMeasurerError, require_measurer
 from tunery.workers.workload_job import WorkloadJob
 
 logger = logging.getLogger(__name__)
@@ -83,11 +83,11 @@ class Worker:
     def serve(self) -> None:
         """Give every job a slice in turn, until stopped."""
         leases = self._store.leases
+        reporter = threading.Thread(target=self.keep_reporting, name="reporter", daemon=True)
+        reporter.start()
         load_cost_model()
         with contextlib.suppress(AbortedError, TuneryError, ForkServerLostError):
             self._processes.measurer.device  # noqa: B018 (so that it is listed before any job)
-        reporter = threading.Thread(target=self.keep_reporting, name="reporter", daemon=True)
-        reporter.start()
         while not self._stopping.is_set():
             self._wake.clear()
             try:
@@ -193,8 +193,7 @@ class Worker:
         thread.start()
         self._job_in_hand = lease.job_id
         try:
-            with self._load.busy():
-                yield
+            yield
         except (AbortedError, LeaseLostError):
             pass
         except ForkServerLostError:
@@ -256,15 +255,18 @@ class Worker:
         leases, start = self._store.leases, time.monotonic()
         job = self._store.jobs.get(lease.job_id)
         target = self._jobs[job.id].target if job.id in self._jobs else self._target_of(job)
+        if job.trials != 0:
+            require_measurer(target)
         if measurer := self._processes.measurer_for(target):
             measurer.refresh()
+        times_here, asked_at = bool(measurer and measurer.shares_our_cpu), time.monotonic()
 
         def say_waiting() -> None:
-            leases.set_waiting(lease, "the CPU, which another Tunery process is using")
+            what = "the CPU" if times_here else "a turn to build on the worker's CPU"
+            leases.set_waiting(lease, f"{what}, which another Tunery process is using")
 
-        times_here, asked_at = bool(measurer and measurer.shares_our_cpu), time.monotonic()
         lock = cpu_lock(self._settings.cpu_lock, self._abort, say_waiting, shared=not times_here)
-        with contextlib.nullcontext() if job.trials == 0 else lock:
+        with contextlib.nullcontext() if job.trials == 0 else lock, self._load.busy():
             start += time.monotonic() - asked_at
             try:
                 with splitting_time() as split:

@@ -8,7 +8,7 @@ from tunery.core.records import Scope
 from tunery.db.leases import Lease, SliceResult
 from tunery.workers.allowance import Allowance
 from tunery.workers.kernels import Context
-from tunery.workers.tasks import check_buildable, require_measurer, stored_task
+from tunery.workers.tasks import check_buildable, check_tools, stored_task
 from tunery.workers.tuning import Tuning
 from tunery.workloads.catalog import parse_workload
 from tunery.workloads.operator import Operator
@@ -23,8 +23,7 @@ class WorkloadJob:
         self._store = context.store
         workload = parse_workload(self._store.leases.workload_request(job.id))
         function = context.processes.load(workload, target.backend)
-        if job.trials != 0:
-            require_measurer(target)
+        check_tools(target)
         check_buildable(function, target)
         task, spec = stored_task(self._store.trials, workload, function, target)
         operator = workload if isinstance(workload, Operator) else None

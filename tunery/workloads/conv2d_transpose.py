@@ -21,9 +21,9 @@ class Conv2dTranspose(WithEpilogue, OnImage):
     )
 
     op: Literal["conv2d_transpose"]
-    h: Extent = Field(description="Input height.")
-    w: Extent = Field(description="Input width.")
-    k: Extent = Field(description="Output channels.")
+    h: Extent = Field(title="Input height")
+    w: Extent = Field(title="Input width")
+    k: Extent = Field(title="Output channels")
     kernel: fields.Pair
     stride: fields.Pair = (1, 1)
     padding: fields.Margins2d = Field((0,) * 4, description=f"Cut from the output. {PADDING_2D}")

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Convolution(WithEpilogue, Windowed):
-    k: Extent = Field(description="Output channels.")
+    k: Extent = Field(title="Output channels")
     groups: Extent = Field(1, description="Must divide c and k.")
 
     @model_validator(mode="after")
@@ -90,7 +90,7 @@ class Conv1d(Convolution):
     model_config = with_example(op="conv1d", c=64, w=1000, k=128, kernel=5, padding=2)
 
     op: Literal["conv1d"]
-    w: Extent = Field(description="Input length.")
+    w: Extent = Field(title="Input length")
     kernel: fields.Single
     stride: fields.Single = (1,)
     dilation: fields.Single = (1,)
@@ -108,8 +108,8 @@ class Conv2d(Convolution):
     model_config = with_example(op="conv2d", c=64, h=56, w=56, k=64, kernel=3, padding=1)
 
     op: Literal["conv2d"]
-    h: Extent = Field(description="Input height.")
-    w: Extent = Field(description="Input width.")
+    h: Extent = Field(title="Input height")
+    w: Extent = Field(title="Input width")
     kernel: fields.Pair
     stride: fields.Pair = (1, 1)
     dilation: fields.Pair = (1, 1)
@@ -127,9 +127,9 @@ class Conv3d(Convolution):
     model_config = with_example(op="conv3d", c=16, d=8, h=28, w=28, k=32, kernel=3, padding=1)
 
     op: Literal["conv3d"]
-    d: Extent = Field(description="Input depth.")
-    h: Extent = Field(description="Input height.")
-    w: Extent = Field(description="Input width.")
+    d: Extent = Field(title="Input depth")
+    h: Extent = Field(title="Input height")
+    w: Extent = Field(title="Input width")
     kernel: fields.Triple
     stride: fields.Triple = (1, 1, 1)
     dilation: fields.Triple = (1, 1, 1)

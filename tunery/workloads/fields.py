@@ -67,13 +67,18 @@ def _not_a_range(value: Any) -> Any:
     return value
 
 
+def dtype_named(text: str) -> str:
+    """The usual name for one such as `FP16`. Any other text is only put in lower case."""
+    name = text.strip().lower().removeprefix("np.").removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
+
+
 def _dtype(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    name = value.strip().lower().removeprefix("np.").removeprefix("torch.")
-    if name == "float":
+    if (name := dtype_named(value)) == "float":
         raise InvalidError("'float' is 32 bits in C and 64 in NumPy; write float32 or float64")
-    return _DTYPE_NAMES.get(name, name)
+    return name
 
 
 def _integers(value: Any) -> Any:

@@ -13,6 +13,7 @@ class Function:
     arguments: tuple[TensorSpec, ...]
     flops: float
     touched_bytes: float | None = None  # of its arguments
+    sums_integers: bool | None = None  # most of its operations are in sums of integer products
 
     @property
     def title(self) -> str:

@@ -32,13 +32,15 @@ def load(workload: Workload, max_tensor_bytes: int, native_math: bool = False) -
     temporaries = [spec_of(buffer) for buffer in _temporaries(function)]
     steps = sum(count for _, count in executions(function))
     check_size([*arguments, *temporaries], steps, max_tensor_bytes)
+    operations, in_integer_sums = operations_in(function)
     return Function(
         structural_hash=str(tvm_ffi.structural_hash(module) % 2**64),
         module=tvm.ir.save_json(module),
         script=importable_script(module),
         arguments=arguments,
-        flops=workload.flops() if isinstance(workload, Operator) else operations_in(function),
+        flops=workload.flops() if isinstance(workload, Operator) else operations,
         touched_bytes=bytes_touched(function),
+        sums_integers=2 * in_integer_sums > operations,
     )
 
 

@@ -15,9 +15,9 @@ class Matmul(WithEpilogue):
     model_config = with_example(op="matmul", m=512, n=512, k=512)
 
     op: Literal["matmul"]
-    m: Extent = Field(description="Rows of the output.")
-    n: Extent = Field(description="Columns of the output.")
-    k: Extent = Field(description="Length of each sum.")
+    m: Extent = Field(title="Rows of the output")
+    n: Extent = Field(title="Columns of the output")
+    k: Extent = Field(title="Length of each sum")
     batch: Extent | None = Field(None, description="Gives a, b and out a leading axis.")
     transpose_a: bool = Field(False, description="a is stored as [k, m].")
     transpose_b: bool = Field(False, description="b is stored as [n, k].")
@@ -79,9 +79,9 @@ class GroupedMatmul(Operator):
 
     op: Literal["grouped_matmul"]
     experts: Extent = Field(description="b is [experts, k, n].")
-    m: Extent = Field(description="Rows of a and of the output. Each has its expert, as int32.")
-    n: Extent = Field(description="Columns of the output.")
-    k: Extent = Field(description="Length of each sum.")
+    m: Extent = Field(title="Rows of the output", description="Each has its expert, as int32.")
+    n: Extent = Field(title="Columns of the output")
+    k: Extent = Field(title="Length of each sum")
     constant_weights: bool = Field(
         False, description="b does not change between calls, so it may be packed ahead."
     )

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
@@ -15,6 +15,8 @@ from tunery.workloads.tir import STRING_OR_OBJECT
 
 RECIPE = 2  # the version of the passes that extract a model's functions
 WINOGRAD = "winograd"  # the rule that a strict job goes without
+# The names of models that came as objects, and not as files.
+PYTORCH_PROGRAM, RELAX_MODULE = "PyTorch program", "Relax module"
 MAX_FUNCTIONS = 1000
 MAX_MODEL_BYTES = 2 << 30  # the most that one protobuf message can hold
 
@@ -81,6 +83,28 @@ def with_reverted(precision: Mapping[str, Any], layers: Container[str]) -> dict[
         for each in precision["choices"]
     ]
     return {**precision, "choices": choices}
+
+
+def unsampled(name: str, sampled_at: Mapping[str, str]) -> str:
+    """The name of the varying function that a sample stands for. Any other stays as it is."""
+    return name.removesuffix(f" at {sampled_at[name]}") if name in sampled_at else name
+
+
+def names_by_size(names: Iterable[str], sampled_at: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each tuned size of a range, those of the functions that make up the model there.
+
+    A function has one sample for all the sizes that leave it the same, so it takes the nearest.
+    """
+    samples: dict[str, list[str]] = {}
+    for name in names:
+        samples.setdefault(unsampled(name, sampled_at), []).append(name)
+
+    def nearest(own: list[str], label: str) -> str:
+        sizes = set(label.split())
+        return max(own, key=lambda name: len(sizes & set(sampled_at.get(name, "").split())))
+
+    labels = dict.fromkeys(sampled_at.values())
+    return {label: [nearest(own, label) for own in samples.values()] for label in labels}
 
 
 class Model(Fields):

@@ -9,6 +9,22 @@ from pydantic import ConfigDict
 from tunery.workloads.fields import DType, Fields
 from tunery.workloads.tensors import STORAGE_DTYPES, Array, TensorSpec
 
+# What a form calls the fields whose names are no plain words.
+_TITLES = {
+    "dtype": "Data type",
+    "kernel": "Window",
+    "tf32": "Allow TF32",
+    "transpose_a": "First input is transposed",
+    "transpose_b": "Second input is transposed",
+    "keepdims": "Keep the axes",
+    "head_dim": "Head size",
+    "kv_heads": "Heads of keys and values",
+}
+
+
+def _title_of(name: str, _: object) -> str:
+    return _TITLES.get(name, name.replace("_", " ").capitalize())
+
 
 def with_example(**example: Any) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [example]})
@@ -19,6 +35,8 @@ class Operator(Fields):
 
     Only `compute` may import TVM: the API process uses everything else.
     """
+
+    model_config = ConfigDict(field_title_generator=_title_of)
 
     op: str
     dtype: DType = "float32"

@@ -28,8 +28,8 @@ Spelling = BeforeValidator(_layout_name)
 
 class Pool2d(Windowed):
     dtype: fields.PoolDType = "float32"  # type: ignore[assignment]
-    h: Extent = Field(description="Input height.")
-    w: Extent = Field(description="Input width.")
+    h: Extent = Field(title="Input height")
+    w: Extent = Field(title="Input width")
     kernel: fields.Pair
     stride: fields.Pair = (1, 1)
     dilation: fields.Pair = (1, 1)

@@ -19,8 +19,10 @@ class OnPackedWeights(Operator):
     `group_size` consecutive k share a scale and a zero point, which defaults to 2 ** (bits - 1).
     """
 
-    k: Extent = Field(description="The axis along which the weights are packed and grouped.")
-    n: Extent = Field(description="The weights' other axis.")
+    k: Extent = Field(
+        title="Packed axis", description="The weights are packed and grouped along it."
+    )
+    n: Extent = Field(title="Other axis of the weights")
     bits: Bits = 4
     group_size: Extent = 32
     zero_point: bool = Field(False, description="Take a zero point for each group as an input.")
@@ -94,7 +96,7 @@ class DecodeMatmul(OnPackedWeights):
     model_config = with_example(op="decode_matmul", m=1, k=2048, n=2048)
 
     op: Literal["decode_matmul"]
-    m: Extent = Field(description="Rows of x and of the output.")
+    m: Extent = Field(title="Rows of the output")
 
     def inputs(self) -> list[TensorSpec]:
         return [TensorSpec("x", (self.m, self.k), self.dtype), *self.weight_inputs()]
@@ -129,9 +131,9 @@ class Float8Matmul(Operator):
     model_config = with_example(op="float8_matmul", m=1, k=2048, n=2048)
 
     op: Literal["float8_matmul"]
-    m: Extent = Field(description="Rows of x and of the output.")
-    k: Extent = Field(description="Length of each sum.")
-    n: Extent = Field(description="Columns of the output.")
+    m: Extent = Field(title="Rows of the output")
+    k: Extent = Field(title="Length of each sum")
+    n: Extent = Field(title="Columns of the output")
     format: Annotated[Literal["e4m3fn", "e5m2"], Lowercase] = Field(
         "e4m3fn", description="The weights' dtype is float8_e4m3fn or float8_e5m2."
     )

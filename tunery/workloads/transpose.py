@@ -1,4 +1,3 @@
-import math
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -42,7 +41,7 @@ class Transpose(Operator):
         return tuple(self.shape[axis] for axis in self._order)
 
     def flops(self) -> float:
-        return float(math.prod(self.shape))
+        return 0
 
     def compute(self, *inputs: Any) -> Any:
         from tvm import te

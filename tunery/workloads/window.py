@@ -20,8 +20,8 @@ PADDING_2D = "One size; height and width; or top, left, bottom and right."
 class OnImage(Operator):
     """Subclasses give these fields their lengths."""
 
-    n: Extent = Field(1, description="Batch size.")
-    c: Extent = Field(description="Input channels.")
+    n: Extent = Field(1, title="Batch size")
+    c: Extent = Field(title="Input channels")
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]  # before each axis, then after each

@@ -28,16 +28,24 @@ class _Value(NamedTuple):
     operations: frozenset[tuple[str, int]] = frozenset()
 
 
-def operations_in(function: Any) -> float:
+class Operations(NamedTuple):
+    total: float
+    in_integer_sums: float  # of products, for which devices have instructions of their own
+
+
+def operations_in(function: Any) -> Operations:
     """Casts, comparisons, copies and arithmetic on indices are free."""
     bound = {each.var: each.value for each in nodes_of(function.body, (tirx.Bind, tirx.Let))}
-    total = 0.0
+    total = in_integer_sums = 0.0
     for store, count in executions(function):
         operations = len(_value_of(store.value, bound).operations)
         loads = nodes_of(store.value, tvm.ir.TensorLoad)
-        accumulates = any(load.source.same_as(store.buffer) for load in loads)
-        total += count * (min(operations, MOST_PER_TERM) if accumulates else operations)
-    return total
+        if any(load.source.same_as(store.buffer) for load in loads):
+            operations = min(operations, MOST_PER_TERM)
+            if operations == MOST_PER_TERM and "int" in str(store.buffer.dtype):
+                in_integer_sums += count * operations
+        total += count * operations
+    return Operations(total, in_integer_sums)
 
 
 def _value_of(expression: Any, bound: Mapping[Any, Any]) -> _Value:

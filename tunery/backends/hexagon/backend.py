@@ -24,6 +24,7 @@ class HexagonBackend(Backend):
     kind = target_kind = "hexagon"
     model_target: ClassVar[Config] = {"kind": "llvm", "mtriple": "hexagon"}
     tunes_on_emulator = True
+    runs_models = False
     snippet_ending = 'kernel.mod.write_to_file("kernel.o")'
 
     def owns(self, config: Config) -> bool:

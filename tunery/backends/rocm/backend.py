@@ -26,6 +26,7 @@ class RocmBackend(GpuBackend):
     source_name = "kernel.ll"
     model_target: ClassVar[Config] = {"kind": "rocm", "mcpu": ASSUMED_GFX}
     pass_config = toolkit.PASS_CONFIG
+    runs_models = False
     build_script = Path(__file__).with_name("build_rocm.py")
 
     def complete_target(self, given: Config, device: Gpu | None) -> tuple[Config, Gpu]:

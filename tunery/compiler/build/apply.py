@@ -25,6 +25,7 @@ from tvm.tirx import PrimFunc
 
 from ..runtime.cuda_packages import enable_cuda
 from ..runtime.run_model import usable_cpus
+from ..tir.notices import without_notices
 from . import prepack, tensor_intrinsics
 from .cuda_compiler import compiled
 from .kernel_checks import checked
@@ -47,16 +48,17 @@ def build(function: Any, log: Folder, constants: Mapping[int, Any] | None = None
     On a CPU, `constants` may give some of them as NumPy arrays, by position. They are packed once,
     and the kernel takes the others.
     """
-    module, manifest = scheduled(function, log), manifest_of(log)
-    target = tvm.target.Target(manifest["target"])
-    if constants is not None and "tunery.varies" in module.attrs:
-        raise ValueError("a kernel for a range of sizes takes no constants")
-    if constants is not None:
-        return prepack.build(module, target, constants)
-    if script := manifest["build_script"]:
-        return runpy.run_path(str(Path(log, script)))["build"](module, target)
-    with target, tvm.transform.PassContext(config=manifest["pass_config"]):
-        return compiled(checked(module, target), target)
+    manifest = manifest_of(log)
+    with without_notices(bool(manifest["build_script"])):
+        module, target = scheduled(function, log), tvm.target.Target(manifest["target"])
+        if constants is not None and "tunery.varies" in module.attrs:
+            raise ValueError("a kernel for a range of sizes takes no constants")
+        if constants is not None:
+            return prepack.build(module, target, constants)
+        if script := manifest["build_script"]:
+            return runpy.run_path(str(Path(log, script)))["build"](module, target)
+        with target, tvm.transform.PassContext(config=manifest["pass_config"]):
+            return compiled(checked(module, target), target)
 
 
 def scheduled(function: Any, log: Folder) -> Any:

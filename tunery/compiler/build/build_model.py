@@ -43,6 +43,7 @@ from ..passes import recipe
 from ..passes.ranges import ranges_of, variables_of, with_dims
 from ..passes.relax_calls import entry_of
 from ..runtime.run_model import load_library
+from ..tir.notices import without_notices
 from . import checking, executable, first_guess
 from .apply import read_log as read_log
 from .apply import replacements_in, sample_finder
@@ -151,10 +152,11 @@ class Plan:
     def __init__(self, module: IRModule, log: Folder, prepack: bool | None = None) -> None:
         self._log, self._manifest = Path(log), manifest_of(log)
         self.imported = _with_tuned_sizes(module, self._manifest)
-        self._target = tvm.target.Target(self._manifest["target"])
         check_largest_tensor(self.imported)
-        self.applied = apply_records(self.imported, log, prepack)
-        self.lowered = lowered(self.applied, self._target)
+        with without_notices(bool(self._manifest["build_script"])):
+            self._target = tvm.target.Target(self._manifest["target"])
+            self.applied = apply_records(self.imported, log, prepack)
+            self.lowered = lowered(self.applied, self._target)
         if entry := entry_of(module):
             self.lowered = self.lowered.with_attr(executable.ENTRY, entry)
 
@@ -180,7 +182,8 @@ class Plan:
 
     def compiled(self, weights: LinkedWeights | None = None) -> Any:
         parts = self.lowered, self._target, self._manifest, self._log
-        return executable.compile_module(*parts, weights)
+        with without_notices(bool(self._manifest["build_script"])):
+            return executable.compile_module(*parts, weights)
 
     def paths(self) -> Paths:
         return Paths(Branches(self.lowered), thresholds_in(self.imported), self.applied.switches)

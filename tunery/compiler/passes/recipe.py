@@ -10,6 +10,7 @@ from tvm.target import Target
 
 from ..kernels.cpu.machine import is_cpu
 from ..tir import vector_math
+from ..tir.notices import without_notices
 from . import precision
 from .attention_groups import group_attention
 from .channels_last import with_channels_last
@@ -30,6 +31,11 @@ OPTIONAL = {
     "channels_last": with_channels_last,
     "merged_products": merge_products,
     "fused_attention": group_attention,
+}
+_LOWERINGS = {
+    "relax.reshape": lowered_reshape,
+    "relax.multiply": lowered_multiply,
+    "relax.take": without_notices()(tvm.ir.Op.get("relax.take").get_attr("FLegalize")),
 }
 
 
@@ -62,7 +68,7 @@ def _prepared(
         cpu and optional["fused_attention"],
         gpu_attention and partial(group_attention, dtypes=precision.NARROW),
         *libraries,
-        passes.LegalizeOps({"relax.reshape": lowered_reshape, "relax.multiply": lowered_multiply}),
+        passes.LegalizeOps(_LOWERINGS),
         passes.AnnotateTIROpPattern(),
         passes.FoldConstant(),
         passes.FuseOps(),

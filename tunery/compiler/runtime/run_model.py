@@ -264,8 +264,17 @@ class Model:
         names = self.outputs or [f"output_{place}" for place in range(len(results))]
         return dict(zip(names, results, strict=True))
 
+    def zeros(self) -> dict[str, Any]:
+        """Inputs of the least sizes that the model takes, other than 0."""
+        least = {name: min(max(low, 1), high) for name, (low, high) in self._ranges.items()}
+
+        def size(extent: int | str) -> int:
+            return sum(int(t) if t.isdigit() else least.get(t, 1) for t in _terms_of(extent))
+
+        return {n: np.zeros([*map(size, x["shape"])], x["dtype"]) for n, x in self.inputs.items()}
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The same, with the inputs and the outputs in the model's order."""
+        """The same as a call, with the inputs and the outputs in the model's order."""
 
         def infer(machine: Any) -> list[Any]:
             # A GPU's results are copied here, before the next call can use their memory.
@@ -319,13 +328,18 @@ class Model:
                 low, high = self._ranges.get(extent, (size, size))
                 if not low <= size <= high:
                     return f"{cause}. It was built for {extent} from {low} to {high}"
-                terms = re.findall(r"[^\s+()]+", re.sub(r"T\.int\d+", "", str(extent)))
+                terms = _terms_of(extent)
                 named = {term: sizes[term] for term in terms if term in sizes}
                 values = [int(t) if t.isdigit() else named.get(t, [math.nan])[0] for t in terms]
                 if abs(sum(values) - size) > 0:  # never for a formula that is not a sum
                     given = (f", where {t} is {n} as in {at}" for t, (n, at) in named.items())
                     return cause + "".join(given)
         return None
+
+
+def _terms_of(extent: int | str) -> list[str]:
+    """The numbers and the names of dimensions whose sum it is."""
+    return re.findall(r"[^\s+()]+", re.sub(r"T\.int\d+", "", str(extent)))
 
 
 def _copy(direction: str, tensor: Any, array: Any) -> None:

@@ -13,22 +13,26 @@ from tunery.db.job_details import Decisions, Details, Points
 from tunery.db.models import now
 from tunery.db.record_search import Found, RecordSet, Wanted
 from tunery.db.roofs import RoofReport
+from tunery.db.search_terms import KNOWN_DTYPES
 from tunery.db.trainings import CostModelReport
+from tunery.db.uploads import Role
 from tunery.db.workers import Waiting, WorkerReport
-from tunery.job_request import MAX_REQUEST_BYTES, MAX_TRIALS, JobRequest
+from tunery.job_request import MAX_REQUEST_BYTES, MAX_TRIALS
 from tunery.logs.kernel_parts import Part
-from tunery.logs.snippets import snippet_for, snippet_for_model
+from tunery.logs.snippets import (
+    command_to_check,
+    snippet_for_job,
+    snippet_for_onnx_runtime,
+    source_of,
+)
 from tunery.service.access import Rights
 from tunery.service.context import Current
 from tunery.service.job_routes import PageSize, SearchText, ThisJob
-from tunery.workloads.catalog import Submission
 from tunery.workloads.model import MAX_MODEL_BYTES
-from tunery.workloads.tensors import DTYPES
-from tunery.workloads.tir import TirFunction
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
 
-LOG_FOLDER = Path("log")
+LOG_FOLDER, COMPILED_FOLDER = Path("log"), Path("compiled")
 KEPT_CODE = 16
 MOST_CODE_BYTES = 200_000
 
@@ -44,12 +48,6 @@ class Access(BaseModel):
     max_model_bytes: int = MAX_MODEL_BYTES
 
 
-class Draft(JobRequest):
-    """A request that is not submitted yet. A model's file is not part of it."""
-
-    workload: Submission | None = None  # type: ignore[assignment]
-
-
 class Summary(BaseModel):
     jobs: dict[str, int]
     targets: list[str]
@@ -57,6 +55,12 @@ class Summary(BaseModel):
 
 class JobExtras(Details):
     snippet: str | None
+    compiled_snippet: str | None  # None unless it can be compiled for ONNX Runtime
+    check_command: str | None
+    lacks_comparison: bool
+    is_part: bool  # of a model that `tunery compile` has cut up
+    takes_file: bool  # its source is an ONNX file, which the server could compare it with
+    has_file: bool
 
 
 class Listing(BaseModel):
@@ -79,7 +83,7 @@ class FoundPage(BaseModel):
 
 class RecordSets(BaseModel):
     record_sets: list[RecordSet]
-    dtypes: tuple[str, ...] = DTYPES
+    dtypes: tuple[str, ...] = KNOWN_DTYPES
 
 
 @router.get("/access")
@@ -93,23 +97,21 @@ def summary(service: Current) -> Summary:
     return Summary(jobs=service.store.jobs.totals().jobs, targets=service.store.jobs.targets())
 
 
-@router.post("/check")
-def check(service: Current, draft: Draft) -> dict[str, bool]:
-    """Find the mistakes that only TVM can see, while the user still has the form."""
-    function = draft.workload if isinstance(draft.workload, TirFunction) else None
-    with service.tvm_tasks.place():
-        service.tvm_tasks.try_out(draft.target, function)
-    return {"usable": True}
-
-
 @router.get("/jobs/{id}/details")
 def job_details(service: Current, job: ThisJob, function: str | None = None) -> JobExtras:
-    snippet = None
-    if job.functions is not None and job.has_log:
-        snippet = snippet_for_model(job.workload, LOG_FOLDER)
-    elif job.device and job.best:
-        snippet = snippet_for(job.device, job.best, LOG_FOLDER)
-    return JobExtras(**dict(service.store.details.details(job.id, function)), snippet=snippet)
+    source = source_of(job)
+    is_onnx = bool(source and source.suffix.lower() == ".onnx")
+    is_for_cpu = is_onnx and job.workload.get("may_guess")
+    return JobExtras(
+        **dict(service.store.details.details(job.id, function)),
+        snippet=snippet_for_job(job, LOG_FOLDER),
+        compiled_snippet=snippet_for_onnx_runtime(COMPILED_FOLDER) if is_for_cpu else None,
+        check_command=command_to_check(job),
+        lacks_comparison=job.lacks_comparison,
+        is_part=bool(job.whole_model),
+        takes_file=is_onnx and not job.whole_model,
+        has_file=bool(service.store.uploads.of_job(job.id, Role.MODEL)),
+    )
 
 
 @router.get("/jobs/{id}/points")

@@ -58,7 +58,7 @@ def cut(
     except Exception as error:  # ONNX Runtime refuses with errors of its own
         operators = {at: node.op_type for at, node in enumerate(model.graph.node)}
         cause = f"the model could not be tried here: {summary_of(error):.300}"
-        return Partition([], dict.fromkeys(operators, cause), operators, [])
+        return Partition([], dict.fromkeys(operators, cause), operators, [], {})
 
 
 def _feeds(source: OnnxSource, examples: Sequence[Path], threads: int) -> list[Feed]:

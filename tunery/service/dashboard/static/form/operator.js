@@ -36,17 +36,21 @@ export function workloadOf(operator, values) {
   return workload;
 }
 
+// Hints and errors call a size by its letter.
+const labelOf = (name, { title }) => (name.length === 1 ? `${title} (${name})` : title);
+
 export const OperatorFields = ({ operator, values, problems, change }) =>
   html`<div class="fields">
     ${fieldsOf(operator).map(([name, schema]) => {
       const choices = choicesOf(schema)?.map((choice) => [String(choice)]);
       const isSwitch = takes(schema, "boolean");
-      return html`<${Field} key="${operator.op} ${name}" label=${name} hint=${schema.description}
+      const isRequired = operator.schema.required.includes(name);
+      return html`<${Field} key="${operator.op} ${name}" label=${labelOf(name, schema)} hint=${schema.description}
         type=${isSwitch ? "checkbox" : undefined}
         options=${choices && schema.default === null ? [["", "default"], ...choices] : choices}
         value=${values[name] ?? (choices || isSwitch ? asTyped(schema.default) : "")}
-        placeholder=${choices || isSwitch ? null : asTyped(schema.default)}
-        aria-required=${operator.schema.required.includes(name) || null}
+        placeholder=${choices || isSwitch ? null : isRequired ? `such as ${asTyped(operator.example[name])}` : asTyped(schema.default)}
+        aria-required=${isRequired || null}
         problem=${problems[`workload.${name}`]} onChange=${(value) => change(name, value)} />`;
     })}
   </div>`;

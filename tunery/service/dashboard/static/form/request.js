@@ -3,7 +3,7 @@ import { access, post, refusal } from "../lib/api.js";
 import { withQuery } from "../lib/routing.js";
 
 const JSON_TYPE = "application/json";
-const BYTES_TYPE = "application/octet-stream";
+export const BYTES_TYPE = "application/octet-stream";
 
 export const operatorRequest = (workload, options) => ({
   path: "v1/jobs",
@@ -54,12 +54,15 @@ export async function readable(file, field = "file") {
 /** Whether it is what tvm.ir.save_json gives, and not a workload with an `op`. */
 export async function isBareTir(file) {
   checkSize(file, access.get().max_request_bytes);
-  try {
-    return "nodes" in JSON.parse(await file.text());
-  } catch (error) {
-    const hint = "Send the output of tvm.ir.save_json; for TVMScript, use tunery tune.";
-    throw refusal("file", `The file is not a JSON object in UTF-8 (${error.message}). ${hint}`);
-  }
+  const saved = await file
+    .text()
+    .then(JSON.parse)
+    .catch(() => null);
+  if (saved?.nodes || saved?.op) return !!saved.nodes;
+  const elsewhere = /\.onnx$/i.test(file.name)
+    ? "For a model, choose the tab ONNX model."
+    : "For TVMScript, use tunery tune.";
+  throw refusal("file", `The file is not the JSON that tvm.ir.save_json gives. ${elsewhere}`);
 }
 
 export function checkSize(file, limit, field = "file") {
@@ -72,10 +75,16 @@ export async function send({ path, type, before, file, after }) {
   return post(path, before ? before + (file ? (await file.text()) + after : "") : file, type);
 }
 
-/** Some mistakes only TVM can see. This finds them before there is a job to fail. */
-export const tryOut = (request) => send({ ...request, path: "dashboard/check" });
+/** For a call that takes a model's file as its body: `[query, body]`. */
+export async function modelAndExamples(file, examples) {
+  checkSize(await readable(file), access.get().max_model_bytes);
+  return [{ inputs: await uploadInputs(examples) }, file];
+}
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+/** A command of the command line, as it is run against this server. */
+export const withServer = (command) => `${command} --server ${quoted(new URL(".", location).href)}`;
 
 /** With files of `inputs`, a loop first uploads those and keeps their ids. */
 export function curlOf(request, inputs) {

@@ -26,7 +26,7 @@ const describing =
       ? label
       : [
           `Trial ${trial.number}, ${trial.rule}${trial.isWinner ? ", the winner" : ""}`,
-          scale.describe(trial.cost),
+          scale.describe(trial.raced ?? trial.cost) + (trial.raced ? ", as the record" : ""),
           `after ${duration(trial.seconds)}`,
         ];
 
@@ -61,12 +61,12 @@ export function Curve({ trials, rules, scale, query, isLive, winner, inherited }
   const borderDash = scale.timing === "emulated" ? [6, 4] : [];
   const earlier = () => ({
     label: "an earlier job's record",
-    data: [0, x(trials.at(-1))].map((x) => ({ x, y: scale.of(winner.cost) })),
+    data: [0, x(trials.at(-1))].map((x) => ({ x, y: scale.of(winner.raced) })),
     ...line("edge", { borderDash }),
   });
   const star = () => ({
     label: "winner",
-    data: [{ x: x(winner), y: scale.of(winner.cost), trial: winner }],
+    data: [{ x: x(winner), y: scale.of(winner.raced), trial: winner }],
     ...marks("text", { hollow: true, radius: 9 }),
     pointStyle: "star",
   });
@@ -97,7 +97,7 @@ export function Curve({ trials, rules, scale, query, isLive, winner, inherited }
   const note = `${isMeasured ? METHOD : ""} Click a dot to compare it with the winner.`;
   return html`<${Card} title="Best speed against time" aside=${aside} note=${note}>
     <${Plot} label="Best speed over ${counted(timed, "trial")}" make=${make}
-      inputs=${[rules, scale, byNumber, winner?.number, winner?.cost]}
+      inputs=${[rules, scale, byNumber, winner?.number, winner?.raced]}
       describe=${describing(scale)} open=${compare} />
   <//>`;
 }

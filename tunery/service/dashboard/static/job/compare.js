@@ -4,8 +4,9 @@ import { amend, here, withQuery } from "../lib/routing.js";
 import { html, useMemo } from "../lib/ui.js";
 import { Card, Failure, State, Table } from "../parts/basics.js";
 import { Field } from "../parts/field.js";
-import { Cost, Source, kindOf } from "../parts/result.js";
+import { Cost, Source, causeOf, kindOf } from "../parts/result.js";
 import { ranked } from "./points.js";
+import { costColumns } from "./search.js";
 
 const LEADERS = 10;
 
@@ -60,14 +61,16 @@ export function Compare({ job, query, trials, winner, scale }) {
     ),
     fact(
       "Outcome",
-      ({ status, cause }) => html`<${State} state=${status} /><small>${cause}</small>`,
+      (trial) => html`<${State} state=${trial.status} /><small>${causeOf(trial)}</small>`,
     ),
     fact(
-      "Result",
-      ({ cost, final_cost: final, timing }) =>
-        html`<${Cost} value=${final ?? cost} timing=${timing} /> <${Source} timing=${timing} />
-          ${timing === "measured" && html`<small>${final ? "its time as the winner" : "one brief timing"}</small>`}`,
+      scale.timing === "measured" ? "Brief timing" : "Result",
+      ({ cost, timing }) =>
+        html`<${Cost} value=${cost} timing=${timing} /> <${Source} timing=${timing} />`,
     ),
+    ...(scale.timing === "measured"
+      ? [fact("In the race", ({ final_cost: cost }) => html`<${Cost} value=${cost} timing="measured" />`)]
+      : []),
     fact("Cost model's score", ({ score }) => (score === null ? "–" : figure(score))),
     ...decisions,
   ];
@@ -81,7 +84,7 @@ export function Compare({ job, query, trials, winner, scale }) {
   const leading = [
     ["Trial", ({ number, isWinner }) => leaderOf(number, isWinner)],
     ["Rule", ({ rule }) => rule],
-    ["Result", ({ cost }) => html`<${Cost} value=${cost} timing=${scale.timing} />`, "number"],
+    ...costColumns(scale.timing, (trial) => trial),
   ];
   const differing = decisions.filter(({ differs }) => differs).length;
   return html`<div class="columns lopsided">
@@ -105,7 +108,7 @@ export function Compare({ job, query, trials, winner, scale }) {
     ${
       leaders.length > 0 &&
       html`<${Card} title="The leading trials" aside=${html`<${Source} timing=${scale.timing} />`}
-      note=${scale.timing === "measured" && "The winner is chosen by timing the leaders again for longer, side by side, and it has its time from there. The others have one brief timing each, which can be lucky."}>
+      note=${scale.timing === "measured" && "Each trial has one brief timing, which can be lucky. The leaders then race, side by side and for longer, and only the winner's time from that race is kept."}>
       <${Table} columns=${leading} rows=${leaders} rowKey=${({ number }) => number ?? 0} folds=${false} />
     <//>`
     }

@@ -1,15 +1,17 @@
 // A model, as its log builds it, beside the file or module that the user gave.
+import { withServer } from "../form/request.js";
 import { counted, duration, times } from "../lib/format.js";
-import { series } from "../lib/theme.js";
+import { colour, series } from "../lib/theme.js";
 import { html } from "../lib/ui.js";
 import { Card, Nothing, Stats, Table } from "../parts/basics.js";
 import { Plot, axis, line } from "../parts/chart.js";
+import { Code } from "../parts/code.js";
+import { Ratio } from "../parts/result.js";
 import { Precision } from "./precision.js";
 import { isLive } from "./progress.js";
 
 const TITLE = "Compared with its source";
 const OUTPUTS_SHOWN = 8;
-const NOT_MADE = "no comparison is stored. Run tunery check where the model's file is";
 const TOO_BUSY = "The machine was too busy to tell: other programs took the CPU meanwhile.";
 
 const size = (value) => (value ? String(Number(value.toPrecision(3))) : "0");
@@ -29,17 +31,17 @@ const COLUMNS = [
   ["Largest value", ({ largest_value }) => size(largest_value), "number"],
 ];
 
-const label = ({ sizes }) =>
+export const labelOf = ({ sizes }) =>
   Object.entries(sizes)
     .map(([name, value]) => `${name}=${value}`)
     .join(" ");
 const speedOf = (report) => report.source_latency_s / report.latency_s;
 
 const SIZE_COLUMNS = [
-  ["Sizes", label],
+  ["Sizes", labelOf],
   ["Built model", ({ latency_s }) => duration(latency_s), "number"],
   ["Source", ({ source_latency_s }) => duration(source_latency_s), "number"],
-  ["Speed", (each) => times(speedOf(each)), "number"],
+  ["Speed", (each) => html`<${Ratio} of=${speedOf(each)} />`, "number"],
 ];
 
 /** Where several dimensions vary, a point's size is their product. */
@@ -50,7 +52,9 @@ function SpeedBySize({ timed, source }) {
   const extentOf = ({ sizes }) => varying.reduce((all, name) => all * Math.max(1, sizes[name]), 1);
   const data = timed.map((report) => ({ x: extentOf(report), y: speedOf(report), report }));
   const extents = data.map(({ x }) => x);
+  const tone = ({ raw }) => colour(raw?.y < 1 ? "bad" : series(0));
   const look = { pointRadius: 4, pointHitRadius: 6, pointStyle: "circle" };
+  Object.assign(look, { pointBackgroundColor: tone, pointBorderColor: tone });
   const make = () => ({
     datasets: [
       {
@@ -67,7 +71,7 @@ function SpeedBySize({ timed, source }) {
     x: axis(varying.join(" × "), { type: "logarithmic" }),
     y: axis("Speed over the source's", { beginAtZero: true, format: times }),
   });
-  const describe = ({ report, y }) => (report ? [label(report), times(y)] : source);
+  const describe = ({ report, y }) => (report ? [labelOf(report), times(y)] : source);
   return html`<${Plot} label="Speed against size" make=${make} inputs=${[timed.length]}
     describe=${describe} />`;
 }
@@ -80,7 +84,7 @@ function BySize({ reports = [], source }) {
     ${reports.map(
       (each) =>
         each.reason &&
-        html`<p class="notice warn">At ${label(each)} the source did not run: ${each.reason}.</p>`,
+        html`<p class="notice warn">At ${labelOf(each)} the source did not run: ${each.reason}.</p>`,
     )}
     ${
       timed.length > 0 &&
@@ -91,28 +95,42 @@ function BySize({ reports = [], source }) {
     }`;
 }
 
-/** For a range it gives the geometric mean and the worst size. A loss is said in words. */
+/** For a range it gives the geometric mean and the worst size. */
 function Speed({ found }) {
   const { speed_vs_source: speed, worst_size: worst } = found;
   if (!speed) return null;
-  const losses = (found.sizes ?? []).filter((each) => each.latency_s && speedOf(each) < 1).length;
+  const ratio = html`<${Ratio} of=${speed} />`;
   const stats = worst
     ? [
-        ["Speed", times(speed), "that of the source, as the sizes' geometric mean"],
-        ["Worst size", times(speedOf(worst)), label(worst)],
+        ["Speed", ratio, "that of the source, as the sizes' geometric mean"],
+        ["Worst size", html`<${Ratio} of=${speedOf(worst)} />`, labelOf(worst)],
       ]
     : [
-        ["Speed", times(speed), "that of the source"],
+        ["Speed", ratio, "that of the source"],
         ["Built model", duration(found.latency_s), "for one inference"],
         ["Source", duration(found.source_latency_s), found.source],
       ];
-  const where = speed < 1 ? "" : ` at ${counted(losses, "size")}`;
   return html`<${Stats} stats=${stats} />
-    ${found.busy && html`<p class="notice warn">${TOO_BUSY}</p>`}
-    ${
-      (speed < 1 || losses > 0) &&
-      html`<p class="notice bad">The built model was slower than its source${where}.</p>`
-    }`;
+    ${found.busy && html`<p class="notice warn">${TOO_BUSY}</p>`}`;
+}
+
+/** Only a model that is right, and slower at no size, is shown in green. */
+function Verdict({ found }) {
+  if (found.outcome === "failed") {
+    const first = found.operator && html`, first at <code>${found.operator}</code>`;
+    return html`<p class="notice bad">The built model failed this check${first}. Do not use it.</p>`;
+  }
+  if (found.outcome === "unchecked") {
+    return html`<p class="notice warn">The built model was not checked: ${found.reason}.</p>`;
+  }
+  const graph = found.precision ? ", on the graph in the chosen precisions" : "";
+  const agrees = `gives the outputs of ${found.source}${graph}`;
+  const timed = found.sizes.filter((each) => each.latency_s && each.source_latency_s);
+  const losses = timed.filter((each) => speedOf(each) < 1).length;
+  const isSlower = (found.speed_vs_source ?? 1) < 1;
+  if (!isSlower && !losses) return html`<p class="notice good">The built model ${agrees}.</p>`;
+  const where = timed.length ? ` at ${losses} of the ${counted(timed.length, "size")} timed` : "";
+  return html`<p class="notice ${isSlower ? "bad" : "warn"}">The built model is slower than its source${where}. It ${agrees}.</p>`;
 }
 
 const OUTLOOKS = {
@@ -132,35 +150,50 @@ function Gain({ found, outlook }) {
   return sentences.length > 0 && html`<p>${sentences.join(" ")}</p>`;
 }
 
-export function Comparison({ job }) {
-  if (isLive(job)) {
-    return html`<${Card} title=${TITLE}><${Nothing}>
-      The comparison of outputs and speed is made when tuning ends.
-    <//><//>`;
-  }
-  const found = job.comparison ?? { outcome: "unchecked", reason: NOT_MADE, outputs: [] };
-  const verdict = {
-    agrees: html`<p class="notice good">The built model gives the outputs of ${found.source}${
-      found.precision && ", on the graph in the chosen precisions"
-    }.</p>`,
-    failed: html`<p class="notice bad">The built model failed this check${
-      found.operator && html`, first at <code>${found.operator}</code>`
-    }. Do not use it.</p>`,
-    unchecked: html`<p class="notice warn">The built model was not checked: ${found.reason}.</p>`,
-  }[found.outcome];
+/** The comparison that speaks for a job: its own, or else that of a compilation which used it. */
+export const comparisonOf = ({ comparison, compiled }) =>
+  comparison?.outcome === "unchecked" || !comparison ? compiled?.comparison : comparison;
+
+export function Findings({ found, outlook }) {
   const outputs = found.outputs.toSorted((a, b) => a.agrees - b.agrees);
   const others = outputs.length - OUTPUTS_SHOWN;
-  return html`<${Card} title=${TITLE}
-    note=${found.inputs && `Both ran on ${found.inputs}. The device was ${found.device}.`}>
-    ${verdict}
-    ${found.unreached?.map(
+  return html`<${Verdict} found=${found} />
+    ${found.unreached.map(
       (name) => html`<p class="notice warn">No input reached ${name}, so it was not checked.</p>`,
     )}
     <${Speed} found=${found} />
-    <${Gain} found=${found} outlook=${job.outlook} />
+    <${Gain} found=${found} outlook=${outlook} />
     <${BySize} reports=${found.sizes} source=${found.source} />
     ${outputs.length > 0 && html`<${Table} columns=${COLUMNS} rows=${outputs.slice(0, OUTPUTS_SHOWN)} />`}
-    ${others > 0 && html`<small>The job's JSON also lists ${counted(others, "other output")}.</small>`}
+    ${others > 0 && html`<small>The job's JSON also lists ${counted(others, "other output")}.</small>`}`;
+}
+
+/** In the place of a comparison that has not been made. */
+function Missing({ job, details: { has_file: hasFile, check_command: command } }) {
+  if (isLive(job) && hasFile) {
+    return html`<${Nothing}>The comparison of outputs and speed is made when tuning ends.<//>`;
+  }
+  if (job.state === "failed") return html`<${Nothing}>The job failed before it had a model to compare.<//>`;
+  const cause = isLive(job)
+    ? "The server does not have the model's weights, so it will not compare the result with its source."
+    : "The built model was not checked, since the server does not have its weights.";
+  return html`<p class="notice warn">${cause} A build from the log is checked before you get it.</p>
+    <${Gain} found=${{}} outlook=${job.outlook} />
+    ${
+      command &&
+      html`<${Code} title="To compare the two${isLive(job) ? " once the job has ended" : ""}, run this where the file is"
+        kind="sh" text=${withServer(command)} wraps />`
+    }`;
+}
+
+export function Comparison({ job, details }) {
+  const found = job.comparison;
+  if (!found || (found.outcome === "unchecked" && details.lacks_comparison)) {
+    return !job.compiled && html`<${Card} title=${TITLE}><${Missing} job=${job} details=${details} /><//>`;
+  }
+  return html`<${Card} title=${TITLE}
+    note=${found.inputs && `Both ran on ${found.inputs}.${found.device ? ` The device was ${found.device}.` : ""}`}>
+    <${Findings} found=${found} outlook=${job.outlook} />
   <//>
   <${Precision} found=${found.precision} />`;
 }

@@ -1,36 +1,47 @@
-// A tuned model as a folder that ONNX Runtime runs.
-import { checkSize, readable, uploadInputs } from "../form/request.js";
-import { access, download } from "../lib/api.js";
-import { withQuery } from "../lib/routing.js";
-import { html, useState } from "../lib/ui.js";
-import { Action, Card, zipName } from "../parts/basics.js";
-import { Code } from "../parts/code.js";
-import { Field } from "../parts/field.js";
-import { logName } from "./kernel.js";
+// What `tunery compile` made of a model: the parts that won, and the nodes that stayed.
+import { percent, whole } from "../lib/format.js";
+import { jobLink } from "../lib/routing.js";
+import { html } from "../lib/ui.js";
+import { Card, Table } from "../parts/basics.js";
+import { Ratio } from "../parts/result.js";
+import { Findings, labelOf } from "./comparison.js";
 
-const SNIPPET = `import onnxruntime
+const nodes = ({ operators }) =>
+  Object.entries(operators)
+    .map(([name, count]) => `${whole(count)} ${name}`)
+    .join(", ");
 
-options = onnxruntime.SessionOptions()
-options.register_custom_ops_library("compiled/kernels.so")
-session = onnxruntime.InferenceSession("compiled/model.onnx", options)`;
+/** Several examples may have the same sizes. */
+const races = ({ races }) =>
+  [...new Map(races.map((race) => [labelOf(race), race]))].map(
+    ([label, { speed, is_won: isWon }]) =>
+      html`<div><${Ratio} of=${speed} /> <span class="muted">${label && `at ${label}`}${!isWon && ", where its nodes run instead"}</span></div>`,
+  );
 
-export function Compiled({ job }) {
-  const [[file, setFile], [examples, setExamples]] = [useState(), useState([])];
-  const name = zipName(logName(job, "model"));
-  async function work() {
-    const body = await readable(file);
-    checkSize(file, access.get().max_model_bytes, "file");
-    const path = withQuery("v1/compile", { job: job.id, inputs: await uploadInputs(examples) });
-    await download(path, name, body);
-  }
-  return html`<${Card} title="Run it in ONNX Runtime">
-    <p>The server does not keep your model's weights, so choose its file again. Compiling and checking
-      it takes a minute or two. The result needs only onnxruntime.</p>
-    <${Field} label="The model's ONNX file" type="file" accept=".onnx" onChange=${setFile} />
-    <${Field} label="Example inputs" type="file" accept=".npz" multiple onChange=${setExamples}
-      hint="The result is checked on these. They are needed only if the job lowered precisions." />
-    <${Action} class="primary" work=${work}>Download the compiled model<//>
-    <${Code} title="Unpack the model" kind="sh" text="python3 -m zipfile -e ${name} compiled" wraps />
-    <${Code} title="Open it in Python" kind="py" text=${SNIPPET} />
+const PARTS = [
+  [
+    "Compiled part",
+    (part) => html`<a href=${jobLink(part.job)}>${part.name}</a><small>${nodes(part)}</small>`,
+  ],
+  ["Share of the source's time", ({ share }) => percent(share), "number"],
+  ["Speed over its own nodes", races],
+];
+const STAYED = [
+  ["Stays with ONNX Runtime", nodes],
+  ["Why", ({ reason }) => reason],
+];
+
+export function Compiled({ report: { name, parts, stayed, comparison, notes } }) {
+  const share = parts.reduce((sum, part) => sum + part.share, 0);
+  return html`<${Card} title="Inside ONNX Runtime" note=${notes.join(" ")}>
+    ${
+      parts.length
+        ? stayed.length > 0 &&
+          html`<p>${name} is partly compiled. Its compiled parts had ${percent(share)} of the source's time.</p>`
+        : html`<p class="notice warn">Nothing was compiled, so the result is the source as it was.</p>`
+    }
+    ${comparison && html`<${Findings} found=${comparison} />`}
+    ${parts.length > 0 && html`<${Table} columns=${PARTS} rows=${parts} />`}
+    ${stayed.length > 0 && html`<${Table} columns=${STAYED} rows=${stayed} />`}
   <//>`;
 }

@@ -1,10 +1,11 @@
 // A model's functions, by their share of its time.
-import { cost, percent, times, whole } from "../lib/format.js";
-import { jobLink } from "../lib/routing.js";
+import { cost, percent, whole } from "../lib/format.js";
+import { amend, jobLink } from "../lib/routing.js";
 import { html } from "../lib/ui.js";
 import { Card, Meter, State, Table } from "../parts/basics.js";
 import { Plot, axis, marks } from "../parts/chart.js";
-import { ABOUT_KINDS, Cost, Result, Source, kindOf } from "../parts/result.js";
+import { Field } from "../parts/field.js";
+import { ABOUT_KINDS, Cost, Ratio, Result, Source, kindOf } from "../parts/result.js";
 import { stateOf } from "./progress.js";
 
 const PLOTTED = 12;
@@ -17,15 +18,26 @@ const AS_WRITTEN =
 const before = (each) => each.untuned_s ?? each.untuned_packets;
 const after = (each) => each.latency_s ?? each.packets;
 
-export function Functions({ job }) {
+/** The functions at one of a range's tuned sizes, with their shares of the time there. */
+const at = (size, functions) =>
+  functions
+    .filter(({ shares }) => Object.hasOwn(shares, size))
+    .map((each) => ({ ...each, share: each.shares[size] }))
+    .sort((a, b) => b.share - a.share);
+
+export function Functions({ job, size: asked }) {
+  const sizes = [...new Set(Object.values(job.workload.sampled_at ?? {}))];
+  const size = sizes.includes(asked) ? asked : sizes[Math.floor((sizes.length - 1) / 2)];
+  const functions = size ? at(size, job.functions) : job.functions;
+  const has = (value) => functions.some(value);
   const columns = [
     [
       "Function",
-      (each) => html`<a href=${jobLink(job.id, { function: each.name })}>${each.name}</a>
+      (each) => html`<a href=${jobLink(job.id, { function: each.name })}>${each.function}</a>
       <small class=${each.error ? "problem" : ""}>${each.error ?? (each.rule && `${each.rule}, a ${kindOf(each)}`)}</small>`,
     ],
     ["State", (each) => html`<${State} state=${stateOf(each, job)} />`],
-    [
+    has(({ share }) => share) && [
       "Share",
       ({ share }) =>
         share &&
@@ -33,23 +45,56 @@ export function Functions({ job }) {
       "tight",
     ],
     ["Calls", ({ calls }) => whole(calls), "number"],
-    ["Before", (each) => html`<${Cost} value=${before(each)} timing=${each.timing} />`, "number"],
-    ["After", (each) => html`<${Cost} value=${after(each)} timing=${each.timing} />`, "number"],
-    [
-      "Gain",
-      (each) =>
-        before(each) &&
-        html`<span class=${each.timing}>${times(before(each) / after(each))}</span>`,
+    has(before) && [
+      "Before",
+      (each) => html`<${Cost} value=${before(each)} timing=${each.timing} />`,
       "number",
     ],
-    ["Of the roof", ({ roof_share }) => roof_share && percent(roof_share), "number"],
-    ["Result", (each) => each.rule && html`<${Result} of=${each} brief />`, "number"],
+    has(after) && [
+      "After",
+      (each) => html`<${Cost} value=${after(each)} timing=${each.timing} />`,
+      "number",
+    ],
+    has(before) && [
+      "Gain",
+      (each) =>
+        each.rule &&
+        before(each) &&
+        html`<span class=${each.timing}><${Ratio} of=${before(each) / after(each)} /></span>`,
+      "number",
+    ],
+    has(({ roof_share }) => roof_share) && [
+      "Of the roof",
+      ({ roof_share }) => roof_share && percent(roof_share),
+      "number",
+    ],
+    has(({ rule }) => rule) && [
+      "Result",
+      (each) => each.rule && html`<${Result} of=${each} brief />`,
+      "number",
+    ],
     ["Trials", ({ trials_done }) => whole(trials_done), "number"],
   ];
-  return html`<${BeforeAndAfter} job=${job} />
-    <${Card} title="Functions"
-      note="Before and after are for one call. ${Object.keys(job.workload.profile ?? {}).length ? PROFILED : AS_WRITTEN} A guessed function had little to gain, or got no trial, and has the compiler's first guess. Shares appear once all the others have been timed. Under each name is the rule, or family of kernels, that won. ${ABOUT_KINDS.trace} ${ABOUT_KINDS.replacement}">
-      <${Table} columns=${columns} rows=${job.functions} rowKey=${({ name }) => name} />
+  const hasState = (wanted) => has(({ state }) => state === wanted);
+  const note = [
+    has(after) && "Times are for one call.",
+    has(before) && (Object.keys(job.workload.profile ?? {}).length ? PROFILED : AS_WRITTEN),
+    hasState("guessed") &&
+      "A guessed function had little to gain, or got no trial, and has the compiler's first guess.",
+    hasState("predicted") && "A predicted function got no trial, so its kernel was not timed.",
+    hasState("reused") && "A reused function takes a kernel that was found before.",
+    has(({ rule }) => rule) &&
+      `Under each name is the rule, or family of kernels, that won. ${ABOUT_KINDS.trace} ${ABOUT_KINDS.replacement}`,
+  ];
+  return html`${
+    size &&
+    html`<div class="fields few"><${Field} label="Tuned size" value=${size}
+      options=${sizes.map((each) => [each])} onChange=${(size) => amend({ size })}
+      hint="Each function is tuned at a few sizes. Shares are of the time at this one." /></div>`
+  }
+    <${BeforeAndAfter} job=${job} functions=${functions} size=${size} />
+    <${Card} title="Functions" note=${note.filter(Boolean).join(" ")}>
+      <${Table} columns=${columns} rows=${functions} rowKey=${({ name }) => name} />
       ${Object.entries(job.workload.not_tunable ?? {}).map(
         ([name, reason]) =>
           html`<p><code>${name}</code> is built without tuning, since ${reason}.</p>`,
@@ -57,8 +102,8 @@ export function Functions({ job }) {
     <//>`;
 }
 
-function BeforeAndAfter({ job }) {
-  const timed = job.functions.filter(after).slice(0, PLOTTED);
+function BeforeAndAfter({ job, functions, size }) {
+  const timed = functions.filter(after).slice(0, PLOTTED);
   if (!timed.length) return null;
   const { timing } = timed[0];
   const look = { hollow: timing === "emulated", radius: 5, opacity: 1 };
@@ -68,7 +113,7 @@ function BeforeAndAfter({ job }) {
     const room = Math.min(40, Math.floor(innerWidth / 22));
     const cut = (name) =>
       name.length > room ? `${name.slice(0, room - END - 1)}…${name.slice(-END)}` : name;
-    y.ticks = { autoSkip: false, callback: (place) => cut(timed[place].name) };
+    y.ticks = { autoSkip: false, callback: (place) => cut(timed[place].function) };
     return {
       labels: timed.map(({ name }) => name),
       datasets: [
@@ -82,10 +127,10 @@ function BeforeAndAfter({ job }) {
       y,
     };
   }
-  return html`<${Card} title="The heaviest functions, before and after" aside=${html`<${Source}
+  return html`<${Card} title="The heaviest functions${timed.some(before) ? ", before and after" : ""}" aside=${html`<${Source}
     timing=${timing} />`}>
     <${Plot} label="The table below, on a logarithmic scale" tall=${timed.length > 8} make=${make}
-      inputs=${[job]}
+      inputs=${[job, size]} legend=${timed.some(before)}
       describe=${({ x, y }, { label }) => [y, `${label}: ${cost(x, timing)}`]}
       open=${({ y }) => (location.hash = jobLink(job.id, { function: y }))} />
   <//>`;

@@ -1,10 +1,11 @@
-// The best kernel's code, and how to take it home.
+// The best kernel's code.
 import { ONCE, usePolled } from "../lib/loading.js";
 import { here, withQuery } from "../lib/routing.js";
 import { html, useState } from "../lib/ui.js";
-import { Card, Download, Nothing, Pending, Tabs, zipName } from "../parts/basics.js";
+import { Card, Download, Nothing, Pending, Tabs } from "../parts/basics.js";
 import { Code } from "../parts/code.js";
 import { ABOUT_KINDS } from "../parts/result.js";
+import { isLive } from "./progress.js";
 
 const PARTS = { schedule: "Schedule", tir: "Scheduled TIR", source: "Generated code" };
 
@@ -12,7 +13,9 @@ const PARTS = { schedule: "Schedule", tir: "Scheduled TIR", source: "Generated c
 export const logName = (job, what = "log") => `tunery-${what} ${job.id.slice(0, 8)} ${job.title}`;
 
 export function Kernel({ job, best, query }) {
-  if (!best?.rule) return html`<${Card}><${Nothing}>There is no kernel yet.<//><//>`;
+  if (!best?.rule) {
+    return html`<${Card}><${Nothing}>${isLive(job) ? "There is no kernel yet." : "This job stored no kernel for it."}<//><//>`;
+  }
   return html`<${Listings} job=${job} isRewrite=${best.rewrite}
     version=${best.trial_id ?? best.latency_s ?? best.packets} query=${query} />`;
 }
@@ -53,23 +56,5 @@ function Listings({ job, isRewrite, version, query }) {
         : `This kernel is a trace. ${ABOUT_KINDS.trace}`
     }</small>
     ${listing?.is_cut && html`<small>Only the start of the file is shown. The download has all of it.</small>`}
-  <//>`;
-}
-
-export function Apply({ job, snippet }) {
-  if (!snippet) return html`<${Card}><${Nothing}>There is no log yet.<//><//>`;
-  const [path, name] = [`v1/jobs/${job.id}`, logName(job)];
-  return html`<${Card} title="Apply the log with stock TVM">
-    <p>A log is a folder with the best kernels, and with scripts that build them. It needs TVM, but not Tunery.</p>
-    <div class="row">
-      <${Download} class="primary" path="${path}/log" name=${name}>Download the log<//>
-      <${Download} path="${path}/log?top=10" name=${logName(job, "top10")}>Download it with the ten best kernels<//>
-      ${
-        !job.functions &&
-        html`<${Download} path="${path}/kernel" name=${logName(job, "kernel")}>Download the kernel's files<//>`
-      }
-    </div>
-    <${Code} title="Unpack it" kind="sh" text="python3 -m zipfile -e ${zipName(name)} log" wraps />
-    <${Code} title="Then run this in Python" kind="py" text=${snippet} />
   <//>`;
 }

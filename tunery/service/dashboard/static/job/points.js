@@ -22,13 +22,13 @@ export async function loadPoints(path, signal, held = { trials: [], failed: 0 })
 }
 
 /**
- * The kernel that holds the record, at the time that the API gives for it. That comes from longer
- * races than a trial's one brief timing. It has no number if an earlier job found it.
+ * The kernel that holds the record. `raced` is the time that the API gives for it, from longer races
+ * than a trial's one brief timing. It has no number and no `cost` if an earlier job found it.
  */
 export function winnerOf(best, { winner }, trials) {
-  const cost = best?.latency_s ?? best?.packets;
+  const raced = best?.rule && (best.latency_s ?? best.packets);
   const trial = trials.find(({ number }) => number === winner);
-  return cost ? { ...trial, rule: best.rule, cost, isWinner: true } : null;
+  return raced ? { ...trial, rule: best.rule, raced, isWinner: true } : null;
 }
 
 /** The winner, and then the other timed trials from the fastest on. */

@@ -4,6 +4,9 @@ import { Meter } from "../parts/basics.js";
 
 export const isLive = (job) => ["queued", "running"].includes(job?.state);
 export const isRoof = (job) => job.workload.op === "roof";
+export const hasLog = (job) =>
+  !!(job.best || job.state === "succeeded" || job.functions?.some(({ rule }) => rule));
+export const isRanged = (job) => Object.keys(job.workload.sampled_at ?? {}).length > 0;
 
 /** A function that is still waiting when its job has ended will never have its turn. */
 export const stateOf = ({ state }, job) =>

@@ -6,7 +6,7 @@ import { html, useRef, useState } from "../lib/ui.js";
 import { Action, Ago, Download, Heading, State } from "../parts/basics.js";
 import { logName } from "./kernel.js";
 import { TuneMore } from "./more.js";
-import { isLive, isRoof, stateOf } from "./progress.js";
+import { hasLog, isLive, isRoof, stateOf } from "./progress.js";
 
 function Relatives({ details: { continues, continued_by: later } }) {
   if (!continues && !later.length) return null;
@@ -29,9 +29,10 @@ export function Top({ job, part, details }) {
     ${part && html`<span>in <a href=${jobLink(job.id)}>${job.title}</a> ·</span>`}
     <span>${targetName(job.target, target)}${device && ` on ${device}`} · submitted <${Ago}
       time=${job.created_at} /></span>`;
-  const hasLog = job.best || job.state === "succeeded" || job.functions?.some(({ rule }) => rule);
+  const mayRun = !part && details?.compiled_snippet && hasLog(job) && job.state !== "failed";
   const cause = part ? part.error : job.error;
-  const unverified = !part && job.best?.unverified_because;
+  // For a first guess, the model's comparison says whether it was checked.
+  const unverified = !part && job.best?.trial_id && job.best.unverified_because;
   const tensors = details?.arguments.map((each) => `${each.name}: ${tensor(each)}`).join(", ");
   return html`<${Heading} title=${part?.name ?? job.title} below=${below}>
       ${
@@ -39,27 +40,32 @@ export function Top({ job, part, details }) {
           ? html`<${Action} class="danger" work=${() => post(`v1/jobs/${job.id}/cancel`)}
             ...${locked}>Cancel job<//>`
           : !isRoof(job) &&
+            !details?.is_part &&
             html`<button ref=${opener} aria-expanded=${tuningMore}
             onClick=${() => setTuningMore(!tuningMore)} ...${locked}>Tune more</button>`
       }
       ${
         !isRoof(job) &&
-        html`<${Download} class="primary" path="v1/jobs/${job.id}/log" name=${logName(job)}
+        !details?.is_part &&
+        html`<${Download} class=${mayRun ? "" : "primary"} path="v1/jobs/${job.id}/log" name=${logName(job)}
           title="A log is a folder that your own TVM can build the result from."
-          disabled=${!hasLog}>Download log<//>`
+          disabled=${!hasLog(job)}>Download log<//>`
       }
+      ${mayRun && html`<a class="button primary" href=${jobLink(job.id, { tab: "apply" })}>Run the model</a>`}
     <//>
     ${tensors && html`<code class="muted">${tensors}</code>`}
     ${details && html`<${Relatives} details=${details} />`}
     ${
       tuningMore &&
-      html`<${TuneMore} job=${job} close=${() => (setTuningMore(false), opener.current.focus())} />`
+      html`<${TuneMore} job=${job} takesFile=${details?.takes_file}
+        close=${() => (setTuningMore(false), opener.current.focus())} />`
     }
     ${cause && html`<p class="notice bad">${cause}</p>`}
     ${
       job.waiting_for &&
       html`<p class="notice warn">This job is waiting for ${job.waiting_for}.${" "}
         ${job.waiting_for.includes("measurer") && "A measurer is the program that runs kernels on a device. "}
+        ${job.waiting_for.includes("none is running") && html`Start <code>tunery worker</code>.${" "}`}
         <a href=${link("/devices")}>See the devices</a></p>`
     }
     ${

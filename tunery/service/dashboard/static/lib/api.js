@@ -43,12 +43,14 @@ export const get = (path, options) => call(path, (response) => response.json(), 
 export const post = (path, body, type = "application/json") =>
   get(path, { method: "POST", body, headers: { "Content-Type": type } });
 
-/** Through a script, since a link cannot carry the token. */
+/** Through a script, since a link cannot carry the token. Gives the answer's headers. */
 export async function download(path, name, body) {
-  const sending = body && { method: "POST", body };
-  const href = URL.createObjectURL(await call(path, (response) => response.blob(), sending));
+  const read = async (response) => [await response.blob(), response.headers];
+  const [content, headers] = await call(path, read, body && { method: "POST", body });
+  const href = URL.createObjectURL(content);
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  return headers;
 }
 
 export async function signIn(token) {

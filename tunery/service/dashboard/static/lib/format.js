@@ -10,7 +10,8 @@ const relative = formatter(Intl.RelativeTimeFormat, { style: "narrow" });
 export const whole = formatter(Intl.NumberFormat, { maximumFractionDigits: 0 });
 export const figure = (value) => (Math.abs(value) < 1000 ? significant : whole)(value);
 export const percent = (share) => `${(share * 100).toFixed(share && share < 0.1 ? 1 : 0)}%`;
-export const times = (ratio) => `${figure(ratio)}×`;
+// A loss is never rounded up to 1.
+export const times = (ratio) => `${figure(ratio < 1 ? Math.min(ratio, 0.999) : ratio)}×`;
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 

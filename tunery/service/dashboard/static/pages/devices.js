@@ -51,17 +51,19 @@ export function Devices() {
     [
       "Job",
       (each) =>
-        each.state === "busy" && html`<a href=${jobLink(each.job_id)}>${each.job_title}</a>`,
+        ["busy", "waiting"].includes(each.state) &&
+        html`<a href=${jobLink(each.job_id)}>${each.job_title}</a>`,
     ],
-    ["State", ({ state }) => html`<${State} state=${state} />`],
-    ["Load", (each) => ["busy", "idle"].includes(each.state) && load(each.load)],
+    [
+      "State",
+      ({ state, waiting_for }) =>
+        html`<${State} state=${state} /><small>${state === "waiting" && `for ${waiting_for}`}</small>`,
+    ],
+    ["Load", (each) => ["busy", "waiting", "idle"].includes(each.state) && load(each.load)],
     heard,
   ];
   const waiting = [
-    [
-      "Waiting for",
-      ({ waiting_for }) => waiting_for ?? (online.length ? "a turn with a worker" : "a worker"),
-    ],
+    ["Waiting for", ({ waiting_for }) => waiting_for ?? "a turn with a worker"],
     ["Jobs", ({ jobs }) => whole(jobs), "number"],
     [
       "The oldest",
@@ -76,7 +78,7 @@ export function Devices() {
       No device has been heard from. Start <code>tunery measurer</code> on a machine that has one.
     <//>
     <${Listed} title="Workers" columns=${workers} rows=${fleet.workers} rowKey=${byName}
-      note="Load is the share of the last minute spent on jobs. A silent worker has missed its latest heartbeats, and may have died.">
+      note="Load is the share of the last minute spent working on jobs. A silent worker has missed its latest heartbeats, and may have died.">
       No worker is running. Start <code>tunery worker</code>.
     <//>
     <${Listed} title="Waiting" columns=${waiting} rows=${fleet.waiting}

@@ -1,9 +1,10 @@
 // A job, a model's job, or one function of a model.
+import { Apply } from "../job/apply.js";
 import { Compare } from "../job/compare.js";
 import { Comparison } from "../job/comparison.js";
 import { Compiled } from "../job/compiled.js";
 import { Functions } from "../job/functions.js";
-import { Apply, Kernel } from "../job/kernel.js";
+import { Kernel } from "../job/kernel.js";
 import { byRule, loadPoints, scaleOf, winnerOf } from "../job/points.js";
 import { isLive, isRoof } from "../job/progress.js";
 import { Failures, Search, TimeSplit } from "../job/search.js";
@@ -59,16 +60,13 @@ function Found({ job, part, query, details, points, error }) {
   const tab = Object.hasOwn(TABS[kind], query.tab) ? query.tab : Object.keys(TABS[kind])[0];
   const best = part ?? job.best;
   const winner = useMemo(() => details && winnerOf(best, details, trials), [best, details, trials]);
-  const given = { job, best, winner, query, details, rules, scale, trials, isLive: isLive(job) };
-  const { may_guess: isOnCpu, name } = job.workload;
-  const isForOnnxRuntime = isOnCpu && details?.snippet && /\.onnx$|^model$/i.test(name);
+  const given = { job, best, winner, query, details, rules, scale, trials };
   const views = {
     search: () => html`<${Search} ...${given} />`,
     code: () => html`<${Kernel} ...${given} />`,
     compare: () => html`<${Compare} ...${given} />`,
-    apply: () => html`${isForOnnxRuntime && html`<${Compiled} job=${job} />`}
-      <${Apply} job=${job} snippet=${details.snippet} />`,
-    functions: () => html`<${Functions} job=${job} />`,
+    apply: () => html`<${Apply} job=${job} details=${details} />`,
+    functions: () => html`<${Functions} job=${job} size=${query.size} />`,
     time: () => html`<div class="columns">
       <${TimeSplit} job=${job} split=${details.time_split} />
       <${Failures} failures=${details.failures} linked=${false} />
@@ -83,7 +81,8 @@ function Found({ job, part, query, details, points, error }) {
   ]);
   const isReady = details && (points || kind === "model");
   return html`<${Top} job=${job} part=${part} details=${details} />
-    ${kind === "model" && html`<${Comparison} job=${job} />`}
+    ${kind === "model" && details && html`<${Comparison} job=${job} details=${details} />`}
+    ${kind === "model" && job.compiled && html`<${Compiled} report=${job.compiled} />`}
     <${Stats} stats=${part ? functionStats(part) : jobStats(job)} />
     ${aboutPackets(best)}
     <${Tabs} label="Views of the job" tabs=${tabs} />

@@ -1,5 +1,6 @@
-import { curlOf, operatorRequest } from "../form/request.js";
-import { Progress } from "../job/progress.js";
+import { curlOf, operatorRequest, withServer } from "../form/request.js";
+import { comparisonOf } from "../job/comparison.js";
+import { Progress, isRanged } from "../job/progress.js";
 import { counted, targetName, whole } from "../lib/format.js";
 import { LIVE, usePolled } from "../lib/loading.js";
 import { filterBy, jobLink, link, withQuery } from "../lib/routing.js";
@@ -7,7 +8,7 @@ import { html } from "../lib/ui.js";
 import { Ago, Card, Heading, Nothing, Pager, Pending, State, Table } from "../parts/basics.js";
 import { Code } from "../parts/code.js";
 import { Field } from "../parts/field.js";
-import { Result, Rule } from "../parts/result.js";
+import { Ratio, Result, Rule } from "../parts/result.js";
 
 const PAGE = 25;
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
@@ -18,6 +19,18 @@ function remark({ error, waiting_for }) {
   return text?.length > LONGEST_REMARK ? `${text.slice(0, LONGEST_REMARK)}…` : text;
 }
 
+/** A model is judged against its source. A sum over a range's sizes would be the time of no call. */
+function Best({ job }) {
+  const { speed_vs_source: speed, worst_size: worst, outcome } = comparisonOf(job) ?? {};
+  if (outcome === "failed") return null;
+  if (!speed) {
+    return job.best && !isRanged(job) && html`<${Result} of=${job.best} isSum=${!!job.functions} />`;
+  }
+  const least = worst && worst.source_latency_s / worst.latency_s;
+  return html`<${Ratio} of=${speed} /><small>its source's speed</small>
+    ${speed >= 1 && least && least < 1 && html`<small><${Ratio} of=${least} /> at its worst size</small>`}`;
+}
+
 const COLUMNS = [
   ["Job", (job) => html`<a href=${jobLink(job.id)}>${job.title}</a><small>${remark(job)}</small>`],
   ["State", (job) => html`<${State} state=${job.state} />`],
@@ -25,13 +38,13 @@ const COLUMNS = [
   ["Progress", (job) => html`<${Progress} job=${job} />`, "tight"],
   [
     "Best",
-    (job) => job.best && html`<${Result} of=${job.best} isSum=${!!job.functions} />`,
+    (job) => html`<${Best} job=${job} />`,
     "number",
   ],
   [
     "Rule",
     (job) =>
-      job.functions ? counted(job.functions.length, "function") : html`<${Rule} of=${job.best} />`,
+      job.functions ? counted(new Set(job.functions.map((each) => each.function)).size, "function") : html`<${Rule} of=${job.best} />`,
     "tight",
   ],
   ["Submitted", (job) => html`<${Ago} time=${job.created_at} />`, "number"],
@@ -74,7 +87,7 @@ export function Jobs({ query }) {
 
 function FirstJob() {
   const request = operatorRequest({ op: "matmul", m: 512, n: 512, k: 512 }, { seconds: 30 });
-  const command = `tunery tune matmul m=512 n=512 k=512 --seconds 30 --server ${new URL(".", location)}`;
+  const command = withServer("tunery tune matmul m=512 n=512 k=512 --seconds 30");
   return html`<${Card} title="Tune your first kernel">
     <p>
       There are no jobs yet. <a href=${link("/new")}>Fill in the form</a> with an operator, a TIR

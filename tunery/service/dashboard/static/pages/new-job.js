@@ -4,24 +4,25 @@ import { PRESETS, PRESET_KINDS } from "../form/presets.js";
 import {
   curlOf,
   isBareTir,
+  modelAndExamples,
   modelRequest,
   operatorRequest,
   readable,
   send,
   tirRequest,
-  tryOut,
   uploadInputs,
 } from "../form/request.js";
 import { TargetChoice, targetsOf } from "../form/targets.js";
-import { Refusal, refusal, useMayWrite } from "../lib/api.js";
+import { Refusal, download, refusal, useMayWrite } from "../lib/api.js";
 import { LIVE, ONCE, useAction, usePolled } from "../lib/loading.js";
-import { amend, here, jobLink } from "../lib/routing.js";
+import { amend, here, jobLink, withQuery } from "../lib/routing.js";
 import { html, useEffect, useRef } from "../lib/ui.js";
-import { Card, Heading, Pending, Tabs } from "../parts/basics.js";
+import { Card, Heading, Pending, Tabs, zipName } from "../parts/basics.js";
 import { Code } from "../parts/code.js";
 import { Field, problemsOf, typedNumber } from "../parts/field.js";
 
 const SOURCES = { operator: "Operator", tir: "TIR function", onnx: "ONNX model" };
+const MODEL_SECONDS = 300;
 const BUDGET = [
   ["seconds", "Seconds", "How long to tune. Time in the queue does not count."],
   [
@@ -95,22 +96,31 @@ function Form({ operators, query }) {
       source === "operator" ? null : await readable(form.current.elements.file.files[0]);
     const inputs = await uploadInputs(form.current.elements.inputs?.files);
     const isBare = source === "tir" && (await isBareTir(latest));
-    if (source === "tir" || values.kind === "other") {
-      await tryOut(
-        source === "onnx" ? operatorRequest(undefined, options) : requestOf(latest, isBare),
-      );
-    }
     const job = await send(requestOf(latest, isBare, inputs));
     location.hash = jobLink(job.id);
   }
-  const ofTheFile = ["file", "body", "workload", "name", file?.name].filter(Boolean);
+  /** The server answers when it has the result. The page then goes to the job of a part. */
+  async function compile() {
+    const { elements } = form.current;
+    const [query, body] = await modelAndExamples(elements.file.files[0], elements.inputs?.files);
+    const { trials, seconds = trials === undefined ? MODEL_SECONDS : undefined } = options;
+    const asked = { ...query, name: body.name, dim: values.dim, trials, seconds };
+    const name = zipName(`tunery-model ${body.name}`);
+    const id = (await download(withQuery("v1/compile", asked), name, body)).get("Tunery-Job");
+    if (!id) throw refusal("file", "None of it could be compiled. The download's report says why.");
+    location.hash = jobLink(id, { tab: "apply" });
+  }
+  const ofTheFile = ["body", "workload", "name", file?.name].filter(Boolean);
   const own =
     source === "operator"
       ? [...fieldsOf(operator).map(([name]) => `workload.${name}`), "workload"]
-      : ofTheFile;
+      : ["file"];
   const common = ["target", "dim", "inputs", "max_error", "prepack"];
-  const problems = problemsOf(error, [...common, ...BUDGET.map(([name]) => name), ...own]);
-  const fileProblem = ofTheFile.map((name) => problems[name]).find(Boolean);
+  const problems = problemsOf(
+    error,
+    [...common, ...BUDGET.map(([name]) => name), ...own],
+    source === "operator" ? {} : Object.fromEntries(ofTheFile.map((name) => [name, "file"])),
+  );
   const form = useRef();
   useEffect(() => form.current.querySelector('[aria-invalid="true"]')?.focus(), [busy]);
 
@@ -138,7 +148,7 @@ function Form({ operators, query }) {
     field(source, label, {
       type: "file",
       name: "file",
-      problem: fileProblem,
+      problem: problems.file,
       onChange: chooseFile,
       hint,
     });
@@ -170,7 +180,7 @@ function Form({ operators, query }) {
       </div>`,
   };
   const mayWrite = useMayWrite();
-  const usualSeconds = values.trials?.trim() ? "no limit" : source === "onnx" ? "300" : "60";
+  const usualSeconds = values.trials?.trim() ? "no limit" : source === "onnx" ? MODEL_SECONDS : 60;
   return html`<form ref=${form} class="columns lopsided" novalidate
     onSubmit=${(event) => (event.preventDefault(), run(submit))}>
     <div class="stack">
@@ -192,7 +202,13 @@ function Form({ operators, query }) {
         ${field("strict", "Strict tolerance", { type: "checkbox", hint: "Forbid kernels whose rounding errors are larger than usual." })}
         ${problems.rest && html`<p class="notice bad" role="alert">${problems.rest}</p>`}
         <button class="primary" disabled=${!mayWrite}
-          aria-busy=${busy}>${busy ? "Submitting…" : "Submit job"}</button>
+          aria-busy=${busy}>${busy ? "Working…" : "Submit job"}</button>
+        ${
+          source === "onnx" &&
+          values.kind === "cpu" &&
+          html`<button type="button" disabled=${!mayWrite || busy} onClick=${() => run(compile)}>Compile it in parts</button>
+            <small>Use this for a model whose operators Tunery refuses. They stay with ONNX Runtime, and the rest is tuned. Keep the page open until the result is downloaded.</small>`
+        }
         ${!mayWrite && html`<small>Your token may only read.</small>`}
       <//>
       <${Code} title="The same request with curl" kind="sh"

@@ -9,10 +9,19 @@ import { Roofline } from "../parts/roofline.js";
 
 const PAGE = 10;
 const SOURCES = { measured: "", emulated: ", emulated", none: ", not measured" };
+const MODELS_SHOWN = 5;
 
-function Workload({ record: { job_id, job_title, title, function: name, arguments: tensors } }) {
-  return html`<a href=${jobLink(job_id, { function: name })}>${name ?? title}</a>
-    <small>${name && `In ${job_title}: `}${tensors.map(tensor).join(", ")}</small>`;
+/** A model's function is listed under each model that has it. */
+function Workload({ record: { job_id, title, uses, arguments: tensors } }) {
+  const [first] = uses;
+  const address = (use) => jobLink(use.job_id, { function: use.function });
+  const models = uses
+    .slice(0, MODELS_SHOWN)
+    .map((use, place) => html`${place ? ", " : "In "}<a href=${address(use)}>${use.job_title}</a>`);
+  const others = uses.length - MODELS_SHOWN;
+  return html`<a href=${first ? address(first) : jobLink(job_id)}>${first?.function ?? title}</a>
+    <small>${tensors.map(tensor).join(", ")}</small>
+    ${first && html`<small>${models}${others > 0 && ` and ${counted(others, "other")}`}</small>`}`;
 }
 
 const COLUMNS = [
@@ -61,6 +70,7 @@ export function Records({ query }) {
     CALM / 2,
   );
   const chosen = recordSets?.find((recordSet) => keyOf(recordSet) === query.target);
+  const isUnknown = !!query.target && !chosen;
   const wanted = { search, dtype };
   const path = withQuery("dashboard/records", {
     ...wanted,
@@ -69,7 +79,8 @@ export function Records({ query }) {
     before,
     limit: PAGE,
   });
-  const { data: page, error } = usePolled(recordSets && path, CALM / 2, { lingers: true });
+  const { data, error } = usePolled(recordSets && path, CALM / 2, { lingers: true });
+  const page = isUnknown ? { records: [] } : data;
   const heading = html`<${Heading} title="Records"
     below="A record is the best kernel found so far for one workload on one device." />`;
   if (!recordSets) return html`${heading}<${Pending} error=${noRecordSets} />`;
@@ -77,18 +88,19 @@ export function Records({ query }) {
     return html`${heading}<${Card}><p>There are no records yet. <a
       href=${link("/new")}>Submit a job</a> to make one.</p><//>`;
   }
-  const plotted = chosen ?? recordSets.find(({ timing }) => timing === "measured");
+  const plotted = query.target ? chosen : recordSets.find(({ timing }) => timing === "measured");
   return html`${heading}
     <${Card} title="Best records"
       note="A rule is a family of kernels. The roof is the most that the device can do, as drawn below.">
       <div class="fields few" role="search">
         <${Field} label="Search" type="search" placeholder="conv2d 56x56" maxlength="200"
-          hint="An operator, a shape, a rule or a model's name."
+          hint="An operator, a shape, a dtype, a target, a rule or a model's name."
           value=${search} onChange=${filterBy("search")} />
-        <${Field} label="Dtype" value=${dtype} onChange=${filterBy("dtype")}
-          options=${[["", "Any"], ...dtypes.map((each) => [each])]} />
-        <${Field} label="Target" value=${chosen ? query.target : ""} onChange=${filterBy("target")}
-          options=${[["", "Any"], ...recordSets.map((recordSet) => [keyOf(recordSet), nameOf(recordSet)])]} />
+        <${Field} label="Data type" value=${dtype} onChange=${filterBy("dtype")}
+          options=${[["", "Any"], ...[...new Set([...dtypes, dtype || dtypes[0]])].map((each) => [each])]} />
+        <${Field} label="Target" value=${query.target} onChange=${filterBy("target")}
+          problem=${isUnknown ? "No record is for this target. Choose another." : undefined}
+          options=${[["", "Any"], ...(isUnknown ? [[query.target]] : []), ...recordSets.map((recordSet) => [keyOf(recordSet), nameOf(recordSet)])]} />
       </div>
       ${!page && html`<${Pending} error=${error} />`}
       ${page?.records.length === 0 && html`<${Nothing}>No record matches.<//>`}

@@ -64,9 +64,10 @@ export const Stats = ({ stats }) =>
     )}
   </dl>`;
 
-/** Each column is `[title, cell of a row, class]`. On a phone each row folds into a block. */
-export const Table = ({ columns, rows, rowKey, rowClass, folds = true }) =>
-  html`<table class=${folds ? "folding" : ""}>
+/** Each column is `[title, cell of a row, class]`, or false. On a phone a row folds into a block. */
+export function Table({ columns: given, rows, rowKey, rowClass, folds = true }) {
+  const columns = given.filter(Boolean);
+  return html`<table class=${folds ? "folding" : ""}>
     <thead>
       <tr>${columns.map(([title, , kind]) => html`<th scope="col" class=${kind}>${title}</th>`)}</tr>
     </thead>
@@ -82,6 +83,7 @@ export const Table = ({ columns, rows, rowKey, rowClass, folds = true }) =>
       )}
     </tbody>
   </table>`;
+}
 
 /** Each tab is `[address, title, is current]`. */
 export const Tabs = ({ label, tabs }) =>

@@ -65,7 +65,8 @@ export function Plot({ label, make, inputs, describe, open, tall, legend = true 
   const draw = () => {
     Chart.defaults.color = colour("muted");
     Chart.defaults.font.family = getComputedStyle(document.body).fontFamily;
-    const { datasets, labels, x, y } = make();
+    const { datasets: made, labels, x, y } = make();
+    const datasets = made.filter(({ data }) => data.length); // or the legend would name them
     // Chart.js takes data that it need not parse to be in order.
     if (!labels) datasets.forEach(({ data }) => data.sort((a, b) => a.x - b.x));
     const pointAt = ([hit]) => hit && datasets[hit.datasetIndex].data[hit.index];

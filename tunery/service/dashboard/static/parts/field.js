@@ -19,19 +19,27 @@ export function Field({ label, hint, problem, options, value, onChange, type, ..
   const name = html`<label for=${id}>${label}</label>`;
   return html`<div class="field ${type === "checkbox" ? "check" : ""}">
     ${type === "checkbox" ? [control, name] : [name, control]}
-    <small id="${id}-notes" class=${problem ? "problem" : ""}>${problem ?? hint}</small>
+    <div id="${id}-notes">
+      ${problem && html`<small class="problem">${problem}</small>`}
+      ${hint && html`<small>${hint}</small>`}
+    </div>
   </div>`;
 }
 
-/** The causes of a refusal, by the first part of their field. `rest` has those of no known one. */
-export function problemsOf(error, known) {
-  const placed = { rest: undefined };
-  for (const { field, cause } of error ? (error.problems ?? [{ cause: error.message }]) : []) {
-    const name = known.find((name) => `${field}.`.startsWith(`${name}.`));
-    const text = name || !field ? cause : `${field}: ${cause}`;
-    placed[name ?? "rest"] = [placed[name ?? "rest"], text].filter(Boolean).join("\n");
-  }
-  return placed;
+const asSentence = (text) =>
+  text.replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1)).replace(/[^.?]$/, "$&.");
+
+/**
+ * The causes of a refusal, each once, by the first part of their field. `rest` has those of no known
+ * one, and `aliases` gives the known field for another.
+ */
+export function problemsOf(error, known, aliases = {}) {
+  const placed = Map.groupBy(error ? (error.problems ?? [{ cause: error.message }]) : [], (each) => {
+    const isIn = (name) => `${each.field}.`.startsWith(`${name}.`);
+    return known.find(isIn) ?? aliases[Object.keys(aliases).find(isIn)] ?? "rest";
+  });
+  const text = (own) => [...new Set(own.map(({ cause }) => asSentence(cause)))].join("\n");
+  return Object.fromEntries([...placed].map(([name, own]) => [name, text(own)]));
 }
 
 /** A number where the text plainly is one. Anything else goes as typed, for the server to judge. */

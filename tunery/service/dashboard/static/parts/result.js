@@ -1,5 +1,5 @@
 // Every speed and time goes through here, so that no count or guess passes for a measurement.
-import { cost, duration, figure } from "../lib/format.js";
+import { cost, duration, figure, times } from "../lib/format.js";
 import { html } from "../lib/ui.js";
 
 export const ABOUT_PACKETS =
@@ -37,3 +37,13 @@ export function Result({ of: { timing, gflops, latency_s, packets, verified_on }
     ${byEmulator && !brief && html`<small>verified on an emulator</small>`}
   </span>`;
 }
+
+/** Our speed over another's. A loss is red, and says so. */
+export const Ratio = ({ of }) =>
+  of &&
+  (of < 1
+    ? html`<span class="loss">${times(of)} <span class="chip bad">slower</span></span>`
+    : times(of));
+
+/** A failed trial's cause, less a start that only repeats its status. */
+export const causeOf = ({ cause }) => cause?.replace(/^the (build failed|kernel crashed): /, "");

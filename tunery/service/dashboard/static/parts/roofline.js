@@ -56,11 +56,13 @@ function describe({ y, record }, { label }) {
   const roof = share
     ? [`${percent(share)} of its roof (the ${peak} peak, and ${figure(bandwidth)} GB/s)`]
     : [];
-  return [record.function ?? record.title, `${record.rule}, ${figure(y)} GFLOP/s`, ...roof];
+  return [record.uses[0]?.function ?? record.title, `${record.rule}, ${figure(y)} GFLOP/s`, ...roof];
 }
 
-const open = ({ record }) =>
-  record && (location.hash = jobLink(record.job_id, { function: record.function }));
+function open({ record }) {
+  const own = record?.uses[0] ?? record;
+  if (own) location.hash = jobLink(own.job_id, { function: own.function });
+}
 
 export function Roofline({ recordSet, wanted }) {
   if (recordSet.timing !== "measured") {
