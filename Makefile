@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	$(BIN)/tunery tune matmul m=512 n=512 k=512 --seconds 30 --out log
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow"

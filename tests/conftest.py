@@ -1,4 +1,6 @@
 import contextlib
+import fcntl
+import json
 import os
 
 import hypothesis
@@ -22,8 +24,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Slow files go first, or the run would end with one of them alone on the machine."""
+    quick = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path in quick)
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory):
+    """A folder that all the processes of a run share, so that they build each thing once."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
+def _own_environment(tmp_path_factory, builds):
     """No test may touch the developer's store, or wait for their jobs."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TUNERY_")]:
@@ -31,7 +46,7 @@ def _own_environment(tmp_path_factory):
         folder = tmp_path_factory.mktemp("session")
         patch.setenv("TUNERY_HOME", str(folder))
         patch.setenv("TUNERY_CPU_LOCK", str(folder / "cpu.lock"))
-        patch.setenv("TUNERY_CACHE", str(folder / "cache"))
+        patch.setenv("TUNERY_CACHE", str(builds / "cache"))
         patch.setenv("TUNERY_THREADS", "2")
         # Tests run side by side, and threads that spin while they wait would starve the others.
         patch.setenv("TVM_THREAD_POOL_SPIN_COUNT", "0")
@@ -68,6 +83,12 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def standin(tmp_path_factory):
+def standin(builds):
     """The environment variables of a machine with a stand-in for a GPU."""
-    return install(tmp_path_factory.mktemp("standin"))
+    (folder := builds / "standin").mkdir(exist_ok=True)
+    with (folder / "variables.json").open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if not (text := file.read()):
+            file.write(text := json.dumps(install(folder)))
+    return json.loads(text)

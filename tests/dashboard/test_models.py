@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -132,6 +133,13 @@ def test_a_model_shows_its_functions_and_is_tuned_more(page, server):
     state = "tuned" if more["trials_done"] else "reused"  # its rules may have nothing new
     assert [f["state"] for f in more["functions"]] == [state, "failed"]
     assert more["workload"] == job["workload"] | {"retune": True}
+
+
+def test_a_model_that_cannot_be_checked_says_why_once(page, server):
+    x = np.ones((8, 8), ml_dtypes.bfloat16)  # ONNX Runtime has no such product
+    model = small.graph([node("MatMul", ["x", "x"], ["y"])], {"x": x}).SerializeToString()
+    page.goto(f"/#/jobs/{server.http.post('/v1/models?trials=0', content=model).json()['id']}")
+    expect(page.locator(".notice")).to_have_text([re.compile("not checked.*MatMul.*again", re.S)])
 
 
 def run_compiled(page, folder):

@@ -37,7 +37,7 @@ def brief(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
-def summary_of(error: BaseException, limit: int = 500) -> str:
+def summary_of(error: BaseException | str, limit: int = 500) -> str:
     """One line from an exception, whose text may run to pages of IR when TVM raised it."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,4 +1,9 @@
-"""An XGBoost model that orders the candidates of one workload by speed."""
+"""An XGBoost model that orders the candidates of one workload by speed.
+
+It predicts a candidate's speed as a fraction of the best for the same workload, with 0 for a
+failure. Its inputs are TVM's features of each store, scaled to the workload's size, the rule's
+description of its knobs, and the machine. A feature that was not stored counts as missing.
+"""
 
 import functools
 from collections import Counter

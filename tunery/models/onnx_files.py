@@ -66,4 +66,6 @@ def naming_the_cause(name: str, is_local: bool) -> Iterator[None]:
         example = ",".join(f"{dimension}=1" for dimension in error.unbound)
         raise InvalidError(error.cause + (example and f", as in {example}"), "dim") from None
     except Exception as error:
-        raise InvalidError(summary_of(error), name) from None
+        # The importer gives a line to each node that it refuses.
+        lines = "\n".join(map(summary_of, str(error).splitlines()))
+        raise InvalidError(lines if hasattr(error, "causes") else summary_of(error), name) from None

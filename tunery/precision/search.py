@@ -1,4 +1,16 @@
-"""The steps of the search, in order. It runs TVM and ONNX Runtime, so it needs a child process."""
+"""The steps of the search, in order. It runs TVM and ONNX Runtime, so it needs a child process.
+
+Each distinct shape of layer is built alone in each precision, and timed on one thread at the
+examples' median size. A shape for which there is no time takes the speeds of the most similar one.
+A precision is an option only where it is 5% faster than every more exact one. Each option's error
+is measured on the examples that calibrate, for neighbouring layers together, and then apart where
+that matters most.
+
+The chosen mix must keep the bound with a margin of 1.2 times the worst error, or three standard
+deviations of the errors' logarithms if that is more. Only this step uses the examples that judge.
+Up to 5% of the time is then given back where each percent removes 15% of the error, since a few
+sensitive layers cause most of the error on unusual inputs.
+"""
 
 import time
 from collections.abc import Collection, Sequence

@@ -1,4 +1,9 @@
-"""Spreading one budget over a model's functions, by the gain to expect in its total time."""
+"""Spreading one budget over a model's functions, by the gain to expect in its total time.
+
+A function's expected saving is its share of the model's time, times its distance from the device's
+roof. That shrinks with each trial and grows with recent gains. Without a roof, the fastest
+function's speed stands in for it.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence

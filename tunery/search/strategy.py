@@ -1,4 +1,20 @@
-"""Choosing what to measure next: the best guesses, evolution under the cost model, a descent."""
+"""Choosing what to measure next: the best guesses, evolution under the cost model, a descent.
+
+The first candidates are imported records, then the guesses of rules that write a whole kernel, and
+then the other guesses, as the cost model ranks them. The knobs of the two stored records of the
+nearest shapes count as guesses. The first of all answers a job with 0 trials. MetaSchedule's
+samples may not be vectorised, so they do that only when no other guess works.
+
+A later round tries any new record of a function with the same shapes, or else breeds two
+generations by mutating the fastest measured and the best predicted. A rule's share grows with its
+best speed. A quarter of the trials go to untried rules or to random picks, so that the cost model's
+mistakes are found. A mutation runs the rule again and never edits a trace, since a trace fixes the
+padding that suits its own tiles.
+
+After 24 trials without a gain of 2%, and in the last 30% of a budget, it tries the fastest
+candidate's neighbours, which differ in one knob. It has converged when those are used up and 64
+trials have brought no gain.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,10 @@
-"""Keeping a task's cost model trained as results arrive."""
+"""Keeping a task's cost model trained as results arrive.
+
+It is trained again whenever a workload's trials have grown by a tenth, by adding trees to the
+shipped model if there is one. Each training draws up to 600 trials of that workload and 40 of each
+of 24 others, so it does not slow down as the store grows. A device with no shipped model ranks by
+the rules' own estimates until a workload has 12 trials, or the store 400.
+"""
 
 from dataclasses import replace
 

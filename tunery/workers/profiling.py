@@ -2,6 +2,9 @@
 
 The model is also built without each of the passes that only usually pay, while there is time, and
 the fastest build stands. Its profile then tells the search where the time goes.
+
+That takes up to a quarter of the budget. A build must be 3% faster to replace the usual one. A
+library of over 1.3 times the file's size gives way to a smaller one unless it is 5% faster.
 """
 
 import contextlib

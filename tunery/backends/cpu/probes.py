@@ -33,7 +33,7 @@ def probes(target: Any, cpu: Cpu) -> Iterator[Written]:
     yield _multiplying(widened, multipliers.plain("float32", lanes), cpu)
     yield _multiplying(("float64",), multipliers.plain("float64", cpu.lanes("float64")), cpu)
     for dtype in ("bfloat16", "int8"):
-        if unit := multipliers.for_operands(dtype, dtype, target, lanes):
+        if unit := multipliers.for_operands(dtype, dtype, target, lanes, may_halve=True):
             yield _multiplying((dtype,), unit, cpu)
     in_caches = cpu.l1_bytes // 2, cpu.l2_bytes // 2, 4 * cpu.l2_bytes
     for nbytes in (*(cpu.threads * each for each in in_caches), *LARGE_BYTES):

@@ -1,6 +1,18 @@
 """The check: whether a built model gives the outputs of its source. This file needs no TVM.
 
 It sees the two only through their methods, so each may live in another process.
+
+Random floats are normal. Integers that index a table take any index, bytes any value, and other
+integers 0 or 1, which suits masks. If no result is finite, it tries positive floats and constant
+integers. These variations follow:
+- Floats 30 times as large, and each single boolean inverted, for the ends of `erf` and `exp`.
+- Each mask with a row of zeros, for faults on padding.
+- Integers up to 100, and odd ones of up to 62 bits, for lost digits.
+- Values around those that the model compares with, for the rare branches of an `If`.
+
+An ONNX file may have no single answer for the last three, as when an integer overflows. So a
+difference there does not count if onnx's own evaluator disagrees with ONNX Runtime too. The size at
+which several ranges are all at their tops gets no variations.
 """
 
 import functools

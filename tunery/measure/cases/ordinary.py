@@ -1,6 +1,14 @@
 """Making a workload's cases: seeded inputs, the reference's outputs, and a tolerance.
 
 It needs no compiler, so a pack can do it where its kernels run.
+
+Floats are drawn from [-1, 1] or, if the result is then not finite, from [0.25, 1] or [1, 2]. As a
+last choice infinities are accepted, which masks produce. An output of under 16 values gets up to 8
+cases, since one would show too little.
+
+Where a sum's rounding errors are wide enough to hide a dropped term (its epsilon times its length
+passes 0.001), one more case has inputs of -1, 0 and 1, whose sums are exact in any order. It is
+left out if the outputs are not small integers, as for a mean or a softmax.
 """
 
 import time

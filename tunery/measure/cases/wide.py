@@ -2,6 +2,11 @@
 
 A case compares only what every right kernel must agree on. A kind of input for which the function
 defines nothing is left out.
+
+Outputs that depend on the maximum of a NaN, or on a cast that overflows, are not compared, since
+devices differ on them. Signed arithmetic is kept from overflowing, and no infinity is put where
+padding would multiply it. To keep it short, a large function's kinds of floats are mixed into two
+cases, and at most 131,072 values of an output are compared.
 """
 
 import math

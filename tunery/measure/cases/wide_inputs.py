@@ -1,4 +1,10 @@
-"""Inputs far from [-1, 1], as flat arrays that are repeated to fill a tensor."""
+"""Inputs far from [-1, 1], as flat arrays that are repeated to fill a tensor.
+
+Many wrong kernels are right near zero. Large values catch a softmax that does not subtract its
+maximum, and tiny ones a norm that clamps its variance. An offset mean catches a variance taken in
+one pass, negative values a maximum that starts at zero, full-range integers a sum that saturates,
+and NaN a maximum that drops it.
+"""
 
 import enum
 import math

@@ -12,6 +12,8 @@ import { isLive } from "./progress.js";
 
 const TITLE = "Compared with its source";
 const OUTPUTS_SHOWN = 8;
+const ABOUT_SKIPPING =
+  "\nTo go without the check, submit the model again with Compare with ONNX Runtime turned off.";
 const TOO_BUSY = "The machine was too busy to tell: other programs took the CPU meanwhile.";
 
 const size = (value) => (value ? String(Number(value.toPrecision(3))) : "0");
@@ -115,13 +117,13 @@ function Speed({ found }) {
 }
 
 /** Only a model that is right, and slower at no size, is shown in green. */
-function Verdict({ found }) {
+function Verdict({ found, hasFailed }) {
   if (found.outcome === "failed") {
     const first = found.operator && html`, first at <code>${found.operator}</code>`;
     return html`<p class="notice bad">The built model failed this check${first}. Do not use it.</p>`;
   }
   if (found.outcome === "unchecked") {
-    return html`<p class="notice warn">The built model was not checked: ${found.reason}.</p>`;
+    return html`<p class="notice ${hasFailed ? "bad" : "warn"}">The built model was not checked: ${found.reason}.${hasFailed && ABOUT_SKIPPING}</p>`;
   }
   const graph = found.precision ? ", on the graph in the chosen precisions" : "";
   const agrees = `gives the outputs of ${found.source}${graph}`;
@@ -154,15 +156,15 @@ function Gain({ found, outlook }) {
 export const comparisonOf = ({ comparison, compiled }) =>
   comparison?.outcome === "unchecked" || !comparison ? compiled?.comparison : comparison;
 
-export function Findings({ found, outlook }) {
+export function Findings({ found, outlook, hasFailed }) {
   const outputs = found.outputs.toSorted((a, b) => a.agrees - b.agrees);
   const others = outputs.length - OUTPUTS_SHOWN;
-  return html`<${Verdict} found=${found} />
+  return html`<${Verdict} found=${found} hasFailed=${hasFailed} />
     ${found.unreached.map(
       (name) => html`<p class="notice warn">No input reached ${name}, so it was not checked.</p>`,
     )}
     <${Speed} found=${found} />
-    <${Gain} found=${found} outlook=${outlook} />
+    ${!hasFailed && html`<${Gain} found=${found} outlook=${outlook} />`}
     <${BySize} reports=${found.sizes} source=${found.source} />
     ${outputs.length > 0 && html`<${Table} columns=${COLUMNS} rows=${outputs.slice(0, OUTPUTS_SHOWN)} />`}
     ${others > 0 && html`<small>The job's JSON also lists ${counted(others, "other output")}.</small>`}`;
@@ -193,7 +195,7 @@ export function Comparison({ job, details }) {
   }
   return html`<${Card} title=${TITLE}
     note=${found.inputs && `Both ran on ${found.inputs}.${found.device ? ` The device was ${found.device}.` : ""}`}>
-    <${Findings} found=${found} outlook=${job.outlook} />
+    <${Findings} found=${found} outlook=${job.outlook} hasFailed=${job.state === "failed"} />
   <//>
   <${Precision} found=${found.precision} />`;
 }

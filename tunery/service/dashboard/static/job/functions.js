@@ -51,7 +51,7 @@ export function Functions({ job, size: asked }) {
       "number",
     ],
     has(after) && [
-      "After",
+      has(before) ? "After" : "One call",
       (each) => html`<${Cost} value=${after(each)} timing=${each.timing} />`,
       "number",
     ],

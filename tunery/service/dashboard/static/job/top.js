@@ -30,7 +30,9 @@ export function Top({ job, part, details }) {
     <span>${targetName(job.target, target)}${device && ` on ${device}`} · submitted <${Ago}
       time=${job.created_at} /></span>`;
   const mayRun = !part && details?.compiled_snippet && hasLog(job) && job.state !== "failed";
-  const cause = part ? part.error : job.error;
+  // The comparison's card says why a check could not be made.
+  const isUnchecked = job.comparison?.outcome === "unchecked";
+  const cause = part ? part.error : !isUnchecked && job.error;
   // For a first guess, the model's comparison says whether it was checked.
   const unverified = !part && job.best?.trial_id && job.best.unverified_because;
   const tensors = details?.arguments.map((each) => `${each.name}: ${tensor(each)}`).join(", ");
