@@ -1,9 +1,15 @@
-// Calls a kernel or a model that Tunery has built, with no Python. docs/models.md builds it.
+// Calls a kernel or a model that Tunery has built, with no Python.
 //
-//   call_from_cpp kernel kernel.so M N K    a float32 matmul, from `tunery kernel`
+//   call_from_cpp kernel kernel.so M N K    a float32 matmul, from `tunery download --kernel`
 //   call_from_cpp model model.so ROWS WIDTH a model with one float32 input, from build_model.py
 //
 // Both fill their inputs with 1, 2, 3, ... over 100, and print the first output.
+//
+// A program of your own needs one virtual machine for each thread, and must fork before its first
+// call. To build this, set FFI and TVM to the folders of the packages tvm_ffi and tvm, and run:
+//
+//   c++ -std=c++17 call_from_cpp.cpp -I$FFI/include -L$FFI/lib -L$TVM/lib -Wl,-rpath,$FFI/lib
+//     -Wl,-rpath,$TVM/lib -Wl,--no-as-needed -ltvm_ffi -ltvm_runtime
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,8 @@ def install(folder):
             [*library, *inputs, f"-Wl,-soname,{name}", "-o", name], cwd=folder, check=True
         )
     subprocess.run([*library, HERE / "hip.cpp", "-o", "libamdhip64.so"], cwd=folder, check=True)
-    (folder / "nvcc").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{HERE / "nvcc.py"}" "$@"\n')
+    nvcc = sys.executable, HERE / "nvcc.py", folder
+    (folder / "nvcc").write_text(f'#!/bin/sh\nexec {shlex.join(map(str, nvcc))} "$@"\n')
     (folder / "nvcc").chmod(0o755)
     hidden = {}
     if (rocm := Path(os.environ.get("ROCM_PATH", "/opt/rocm"))).is_dir():

@@ -1,4 +1,4 @@
-"""Every block of every walk-through is run, with smaller sizes and budgets."""
+"""Every block of the README and of each walk-through is run, with smaller sizes and budgets."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ import pytest
 from tests.fleet.composed import READY
 from tests.fleet.servers import Redis, free_port
 from tests.support import wait_until
-from tests.walkthroughs.reader import WITHOUT_TUNERY, Reader
+from tests.walkthroughs.reader import DOCS, WITHOUT_TUNERY, Reader
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +27,12 @@ session = onnxruntime.InferenceSession("minilm/onnx/model.onnx")
 def model(**inputs):
     return {"last_hidden_state": session.run(None, inputs)[0]}
 np.testing.assert_allclose(question, embed("How do I make my model faster?"), atol=1e-5)
+"""
+AGAINST_THE_SOURCE = """
+import numpy as np
+source = onnxruntime.InferenceSession("minilm/onnx/model.onnx")
+inputs = {each.name: np.ones((1, 5), "int64") for each in source.get_inputs()}
+np.testing.assert_allclose(session.run(None, inputs), source.run(None, inputs), atol=1e-4)
 """
 AGAINST_EAGER = "torch.testing.assert_close(y, network(x).detach(), atol=1e-4, rtol=1e-4)"
 
@@ -104,3 +110,20 @@ def test_the_service_walkthrough(tmp_path, postgres):
             assert not re.search("Traceback|Warning", part.said()), part.said()
         assert AGREES in reader.python(WITHOUT_TUNERY)
         assert not list(tmp_path.rglob("tunery.db")), "all state is in PostgreSQL"
+
+
+def test_the_readme(tmp_path):
+    port = free_port()
+    changes = {"--seconds 60": "--trials 0", "--seconds 20": "--trials 1", "8000": port}
+    changes |= {"1..256": "1..8", "128": 16, '"seconds": 20': '"trials": 0'}
+    with Reader("../README.md", tmp_path, changes) as reader:
+        assert "The result agrees with ONNX Runtime" in reader.shell()
+        reader.python(WITHOUT_TUNERY, AGAINST_THE_SOURCE)
+        # These two run the tests, so it is CI that runs them.
+        commands = {line.partition("#")[0].strip() for line in reader.take("sh").splitlines()}
+        assert commands <= set((DOCS.parent / ".ci/run").read_text().splitlines())
+        assert reader.shell().count("verified") >= 3
+        reader.python(WITHOUT_TUNERY)
+        reader.start("startup complete")
+        reader.variables = {"no_proxy": "localhost"}
+        assert '"state":"queued"' in reader.shell()

@@ -2,6 +2,9 @@
 
 The tracker believes anyone. So an entry is signed with the fleet's key, and holds no secret: the
 key of a measurer's sessions is derived from the fleet's, on both sides.
+
+The tracker is only a directory. Its own queue loses a device if it grants that to a worker which
+has just given up, so workers connect to measurers directly and wait in their backlogs.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""An NVIDIA GPU, as a measurer's device: the first of those that CUDA_VISIBLE_DEVICES allows."""
+"""An NVIDIA GPU, as a measurer's device: the first of those that CUDA_VISIBLE_DEVICES allows.
+
+A kernel of under 1 ms is timed as a CUDA graph of up to 256 calls, so that the host's cost of a
+launch does not hide a difference of a microsecond.
+"""
 
 import ctypes
 import json

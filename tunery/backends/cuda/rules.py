@@ -1,4 +1,8 @@
-"""The rules that only CUDA has."""
+"""The rules that only CUDA has.
+
+`tensorcore` uses TVM's wmma fragments and not its mma ones. Some of those need no less padding, and
+the others store whole tiles, which can be neither cut back nor given an epilogue.
+"""
 
 import math
 from typing import Any

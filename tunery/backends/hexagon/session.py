@@ -1,4 +1,8 @@
-"""A session on a board's DSP, through the RPC server of TVM 0.24's `apps/hexagon_api`."""
+"""A session on a board's DSP, through the RPC server of TVM 0.24's `apps/hexagon_api`.
+
+It is opened as TVM's own launcher did. TVM 0.24 and 0.27 have the same RPC protocol and call
+kernels alike: the conformance tests passed with 0.24's runtime, built for x86, in the DSP's place.
+"""
 
 import contextlib
 import time

@@ -16,7 +16,12 @@ SHAPES = (2, 2, 8, 4), (2, 2, 4, 4), (2, 1, 4, 4), (1, 1, 4, 2), (1, 1, 1, 1)
 
 
 class Mfma(MatrixCores):
-    """A contraction on AMD's matrix cores, padded as for tensor cores."""
+    """A contraction on AMD's matrix cores, padded as for tensor cores.
+
+    A tile stays in the layout of its source, so the layout decides how wide the accesses are. In
+    NCHW they run along the pixels, in widths that divide their number, so a 7 by 7 map moves in
+    single elements. In NHWC and in a matmul, sixteen lanes store neighbouring elements.
+    """
 
     name = "mfma"
     cores = MFMA

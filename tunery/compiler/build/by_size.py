@@ -1,6 +1,9 @@
 """Gives each function whose sizes vary one kernel, which chooses its knobs by the size of a call.
 
 The knobs are those of the samples' records, and change halfway between two samples.
+
+All of a function's tilings read constant weights in one layout, so one copy is enough. If its
+samples disagree about Winograd's method, the choice that is estimated fastest over all stands.
 """
 
 import bisect

@@ -1,4 +1,9 @@
-"""Marks the functions whose weights will have left the cache by the time they run again."""
+"""Marks the functions whose weights will have left the cache by the time they run again.
+
+A kernel timed alone would find its weights in the cache, which it does not in a large model. So the
+measurer gives each call the next of many copies, which add up to the size that is marked here. That
+size is part of the function, so only models of similar size share a record.
+"""
 
 import math
 from typing import Any

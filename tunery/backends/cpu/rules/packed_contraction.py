@@ -24,6 +24,14 @@ class PackedContraction(KnobRule[Cpu]):
 
     Vectors run along the columns, which come from either operand: for a convolution that is a
     choice between output channels and pixels. See `Tiling` for the loop structure.
+
+    Each parallel task copies a block of column panels into contiguous memory, with as much of the
+    sum as fits the L2 cache, and sweeps the rows over it with a tile of sums in registers. Either
+    operand can supply the columns. A stage that only feeds them, such as im2col or decoding, runs
+    inside that copy. A constant operand is packed whole, in a block that is run ahead of the calls.
+
+    Tiles need not divide the extents, which `pad_einsum` pads. A bounds check in the inner loop
+    would halve its speed, so each moves into a packing copy or is peeled off by loop partitioning.
     """
 
     name = "packed_contraction"

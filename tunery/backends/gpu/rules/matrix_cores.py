@@ -16,7 +16,13 @@ from tunery.search.rule import DeclinedError, Task
 
 
 class MatrixCores(GpuRule):
-    """A contraction as a matrix product on matrix cores, padded to whole fragments."""
+    """A contraction as a matrix product on matrix cores, padded to whole fragments.
+
+    A convolution's batch is merged with its pixels, and its channels with its window, so batch 1
+    and three channels are enough. Extents are padded during the copy into shared memory, and the
+    store cuts the padding off, so there is one kernel and no workspace. A function is declined if
+    padding would add more than twice its work.
+    """
 
     cores: ClassVar[Cores]
     most_added_work: ClassVar[float] = 2

@@ -17,7 +17,11 @@ TILE_OVERHEAD = 12
 
 
 class SlicedPool(KnobRule[Hexagon]):
-    """Pooling in Hexagon's blocked layouts, one 128-byte slice of the output at a time."""
+    """Pooling in Hexagon's blocked layouts, one 128-byte slice of the output at a time.
+
+    The knobs are the order of the slices, how many rows and columns share their loads, whether
+    lanes are shuffled before or after rows are combined, and whether the window is unrolled.
+    """
 
     name = "sliced_pool"
     replaces = True

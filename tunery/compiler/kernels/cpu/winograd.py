@@ -2,6 +2,9 @@
 
 Each square patch of the input and each filter are transformed, their elements are multiplied as
 that many independent matrices, and the sums are transformed into a square of the output.
+
+The transforms would spread a NaN or an infinity over a whole square, so any result that is not
+finite is computed again by a direct sum.
 """
 
 import math

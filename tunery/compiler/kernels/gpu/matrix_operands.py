@@ -1,4 +1,10 @@
-"""A factor of a sum as a matrix, and the copy that it needs if it cannot be read in vectors."""
+"""A factor of a sum as a matrix, and the copy that it needs if it cannot be read in vectors.
+
+An operand is read in place if aligned vectors of 16 bytes can be loaded from it, along the sum or,
+for 16-bit elements, across it. Any other is copied on each call: an NCHW image with its channels
+last, and anything else as a padded matrix. TMA also needs a convolution's channels to take a
+multiple of 128 bytes, or else the whole im2col matrix is copied, of up to 1 GiB.
+"""
 
 import math
 from collections.abc import Callable, Sequence

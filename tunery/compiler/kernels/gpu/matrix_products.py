@@ -1,4 +1,10 @@
-"""A product or a convolution on a warp's matrix instructions, for extents of any size."""
+"""A product or a convolution on a warp's matrix instructions, for extents of any size.
+
+Tiles are filled with zeros past an operand's ends, so any extents will do. The output's tiles are
+visited in bands, so that blocks which run together share operands in the L2 cache. A long sum with
+a small output is divided among blocks, and a second kernel adds the parts in a fixed order. No
+kernel uses atomics, so every run gives the same result.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
