@@ -125,6 +125,8 @@ def test_errors_name_their_cause(client):
         client.submit(7)
     with pytest.raises(tunery.TuneryError, match=r"there is no job '\.\.'"):
         client.job("..")
-    with pytest.raises(tunery.TuneryError, match=r"failed: .*out of bounds"):
-        client.wait(client.submit(functions.write_out_of_bounds))
+    with pytest.raises(tunery.TuneryError, match="an access is out of bounds"):
+        client.submit(functions.write_out_of_bounds)
+    with pytest.raises(tunery.TuneryError, match="failed: no function could be tuned"):
+        client.wait(client.submit({"op": "model", "functions": [{"name": "f", "module": "{}"}]}))
     assert client.cancel(client.submit(SMALL_MATMUL, target="cuda:sm_90")).state == "cancelled"

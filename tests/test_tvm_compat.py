@@ -2,6 +2,7 @@
 generic space's in search/test_rules.py."""
 
 import contextlib
+import copy
 import json
 import os
 import runpy
@@ -62,7 +63,8 @@ def test_an_empty_trace_gets_an_instruction():
 
 
 def test_a_trace_has_no_unicode_escapes():
-    schedule = task_of(functions.update_in_place).new_schedule()
+    # TVM annotates the very function, which other tests use.
+    schedule = task_of(copy.deepcopy(functions.update_in_place)).new_schedule()
     schedule.annotate(schedule.get_sblock("update"), "note", "größe")
     assert "größe" in tvm_compat.trace_text(schedule)
 

@@ -24,18 +24,16 @@ def records_in(folder):
     return len(ms.database.JSONDatabase(work_dir=str(folder)))
 
 
-def test_a_list_gives_one_log_though_one_of_its_jobs_fails(command, tmp_path):
+def test_a_list_gives_one_log_though_one_of_its_jobs_fails(command, tmp_path, request):
     overrun = {"op": "tir", "module": tvm.ir.save_json(functions.write_out_of_bounds)}
     lines = map(json.dumps, [SMALL_MATMUL, overrun, {"op": "reduce", "shape": "9x9"}])
     (tmp_path / "list.jsonl").write_text("\n".join(lines))
     result = command(
         "tune", tmp_path / "list.jsonl", "--trials", 0, "--json", "--out", tmp_path / "log"
     )
-    assert [job["state"] for job in json.loads(result.stdout)] == [
-        "succeeded",
-        "failed",
-        "succeeded",
-    ]
+    states = [job["state"] for job in json.loads(result.stdout)]
+    on_server = request.node.callspec.id == "server"  # which makes no job of it
+    assert states == ["succeeded", *["failed"] * (not on_server), "succeeded"]
     assert result.returncode == 1 and re.search(r"error: \w+\(float32\[.*\): ", result.stderr)
     assert records_in(tmp_path / "log") == 2
 

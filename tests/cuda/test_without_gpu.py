@@ -69,7 +69,7 @@ def test_a_users_int4_function_is_checked_against_the_cpu(server):
     workload = tir_workload(traced(dense, ((24, 64), "int4"), ((40, 64), "int4")))
     best = server.tune(workload, target="cuda:sm_80", trials=0)["best"]
     assert (best["rule"], best["verified"]) == ("tensorcore", True)
-    assert "only for CUDA" in server.tune(workload, trials=0)["error"]
+    assert "only for CUDA" in server.http.post("/v1/jobs", json={"workload": workload}).text
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.fleet.servers import Part, free_port
 from tests.support import PATIENCE_SECONDS, SMALL_MATMUL, TUNERY, request, wait_until
 from tunery.core.settings import Settings
 from tunery.db.devices import FAILURES_ALLOWED
+from tunery.db.workers import Beat
 from tunery.measure import rpc_client
 from tunery.measure.clients import AttachedMeasurer
 from tunery.measure.measure_queue import MeasureQueue
@@ -150,6 +151,7 @@ def test_with_every_device_broken_a_job_waits_and_the_record_stays(
     worker, job = Worker(store, processes, settings), store.jobs.submit(request(trials=9))
     for turn in range(FAILURES_ALLOWED + 1):
         worker.take_turn(job.id, turn)
+    store.workers.beat(Beat(worker.name, None, 0, {}, False))
     job = store.jobs.get(job.id)
     assert (job.state, job.trials_done, store.trials.best(task)) == ("queued", 0, record)
     assert "c is set aside" in job.waiting_for and "known to be right" in job.waiting_for

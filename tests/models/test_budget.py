@@ -73,7 +73,7 @@ def test_with_no_time_left_a_function_keeps_its_first_guess(
     job = run_job(store, settings, request(model, seconds=0.01))
     states = [function.state for function in job.functions]
     # TVM's compile_relax has no first guess, so each of its functions needs a record.
-    assert states == ["guessed" if prepack else "predicted"] * 3
+    assert states == ["guessed" if prepack else "tuned"] * 3
 
     write_log(tmp_path / "log", job_log(store, job.id).files())
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -11,7 +11,7 @@ from tvm.s_tir.meta_schedule.testing.te_workload import CONFIGS, create_te_workl
 from tests import functions
 from tests.functions import product, traced
 from tests.kernels import tir_workload
-from tests.support import apply_with_stock_tvm, operator, random_arrays
+from tests.support import apply_with_stock_tvm, operator, random_arrays, request, run_job
 
 ODD_FUNCTIONS = {
     "no blocks": functions.running_sum_without_blocks,
@@ -129,11 +129,11 @@ def test_a_lesser_target_is_measured_on_this_cpu(server):
         ({"kind": "llvm", "cl-opt": ["-print-after-all"]}, "'cl-opt' is not supported"),
     ],
 )
-def test_a_target_that_only_tvm_can_refuse_fails_the_job(server, target, cause):
-    job = server.tune(target=target, trials=1)
-    assert job["state"] == "failed"
-    assert job["error"].startswith("target: ")
-    assert cause in job["error"]
+def test_a_target_that_only_tvm_can_refuse_fails_a_local_job(store, settings, target, cause):
+    job = run_job(store, settings, request(target=target, trials=1))
+    assert job.state == "failed"
+    assert job.error.startswith("target: ")
+    assert cause in job.error
 
 
 def cheapest_te_workloads():

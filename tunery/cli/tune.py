@@ -91,6 +91,7 @@ class _Run:
         self._file = ModelFile(Path(command.words[0]), command.model.inputs)
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._first_guess: BuiltLog | None = None
+        self._refusals: list[str] = []
         processes = stack.enter_context(contextlib.closing(WorkerProcesses(settings)))
         self._tasks = TvmTasks(settings, processes, waits=command.options["trials"] != 0)
         self._read()
@@ -124,10 +125,10 @@ class _Run:
 
     def to_the_end(self) -> int:
         command, jobs = self._command, self._run_in_turn()
-        if not jobs:
+        if not jobs and self._requests:
             return EXIT_INTERRUPTED
         left, library = len(self._requests) - len(jobs), self._folder / LIBRARY_FILE
-        interrupted = bool(left) or not jobs[-1].state.finished
+        interrupted = bool(left) or not all(job.state.finished for job in jobs)
         if command.check and not interrupted:
             try:
                 self._check_models(jobs, library)
@@ -144,14 +145,21 @@ class _Run:
             unstarted = f" {counted(left, 'workload')} in the list had not started." if left else ""
             self._status.print(f"Interrupted. {self._runner.after_interrupt}{unstarted}")
         self._report(jobs, interrupted, has_library)
-        raise_for_failures(jobs, named=self._is_list)
+        raise_for_failures(jobs, self._is_list, self._refusals)
         return EXIT_INTERRUPTED if interrupted else 0
 
     def _run_in_turn(self) -> list[Job]:
         runner, started = self._runner, []
         with contextlib.suppress(KeyboardInterrupt):
-            for request in self._requests:
-                job, resumed = runner.start(request, self._profiled)
+            for request in list(self._requests):
+                try:
+                    job, resumed = runner.start(request, self._profiled)
+                except InvalidError as error:  # from a server, and no reason to stop a list
+                    if not self._is_list:
+                        raise
+                    self._requests.remove(request)
+                    self._refusals.append(f"{request.workload.title()}: {error}")
+                    continue
                 started.append(job.id)
                 done = counted(job.trials_done, "trial")
                 verb = f"Resuming after {done}:" if resumed else "Tuning"
@@ -206,7 +214,9 @@ class _Run:
                 report.print(snippet_for_library(out))
 
 
-def raise_for_failures(jobs: Iterable[Job], named: bool = False) -> None:
-    causes = [f"{job.title}: " * named + job.failure for job in jobs if job.failure]
-    if causes:
+def raise_for_failures(
+    jobs: Iterable[Job], named: bool = False, refusals: Sequence[str] = ()
+) -> None:
+    failures = [f"{job.title}: " * named + job.failure for job in jobs if job.failure]
+    if causes := [*refusals, *failures]:
         raise TuneryError("\n".join(causes))

@@ -3,11 +3,9 @@
 import contextlib
 import logging
 import threading
-import warnings
 from collections.abc import Iterator
 
 from celery import signals
-from celery.exceptions import SecurityWarning
 from kombu.transport import redis, virtual
 from redis.exceptions import RedisError
 from sqlalchemy.exc import OperationalError
@@ -88,8 +86,6 @@ def work(settings: Settings) -> int:
         # Celery gives Ctrl-C the exit status of a failure.
         asked_to_stop = threading.Event()
         signals.worker_shutting_down.connect(lambda **_: asked_to_stop.set(), weak=False)
-        # It also warns root about pickled messages, and this queue takes only JSON.
-        warnings.simplefilter("ignore", SecurityWarning)
         try:
             consumer.start()
         finally:
