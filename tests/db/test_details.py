@@ -1,6 +1,8 @@
 """The queries behind the dashboard."""
 
+import itertools
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
@@ -9,6 +11,8 @@ import pytest
 
 from tests.db.steps import begun, failing, model_job, winning
 from tests.support import request
+from tunery.cli.report import plain_console
+from tunery.cli.tables import print_functions
 from tunery.core.errors import InvalidError, NotFoundError
 from tunery.core.results import Timing, TrialStatus
 from tunery.core.roofs import Roof
@@ -74,7 +78,7 @@ def test_shares_wait_for_every_function_and_none_is_tuning_once_the_job_has_ende
     assert functions(part) == [("c", "tuned", None), ("d", "waiting", None)]
 
 
-def test_a_range_has_its_shares_at_each_size(store):
+def test_a_range_has_its_shares_at_each_size(store, capsys):
     sampled = {f"{f} at n={n}": f"n={n}" for n in (1, 8) for f in ("dense", "norm")}
     job_id, tune = model_job(store, *sampled, "fixed", sampled_at=sampled)
     for place, latency in enumerate((2.0, 1.0, 16.0, 3.0, 1.0)):
@@ -84,6 +88,11 @@ def test_a_range_has_its_shares_at_each_size(store):
     assert at["n=1"] == {"dense": 0.5, "norm": 0.25, "fixed": 0.25}
     assert at["n=8"] == {"dense": 0.8, "norm": 0.15, "fixed": 0.05}
     assert [each.share for each in functions] == [0.8, 0.5, 0.25, 0.25, 0.15]
+    print_functions(plain_console(stderr=False), store.jobs.get(job_id))
+    shown = re.findall(r"^At (.*):|^([\d.]+%).* (\w+)$", capsys.readouterr().out, re.M)
+    assert " ".join(filter(None, itertools.chain(*shown))) == (
+        "n=1 50.0% dense 25.0% norm 25.0% fixed n=8 80.0% dense 15.0% norm 5.0% fixed"
+    )
 
 
 def test_a_function_with_no_trial_is_not_called_tuned(store):

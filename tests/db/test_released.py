@@ -50,3 +50,14 @@ def test_a_released_store_opens_whole(settings, tmp_path, dump):
     file.write_text(json.dumps(manifest | {"target": {"kind": "llvm", "num-cores": 2}}))
     a, b = random_arrays((7, 5), (5, 17))
     np.testing.assert_allclose(apply_with_stock_tvm(tmp_path, [a, b]), a @ b, atol=1e-5)
+
+
+def test_a_released_transpose_loses_its_count_of_operations(settings):
+    settings = settings.model_copy(update={"database_url": None})
+    settings.home.mkdir()
+    with contextlib.closing(sqlite3.connect(settings.home / "tunery.db")) as database:
+        database.executescript(DUMPS[-1].read_text())
+        database.executescript("UPDATE workloads SET title = 'transpose dtype=float16 shape=7,5'")
+    with contextlib.closing(Store(settings)) as store:
+        best = store.jobs.newest(state=None, limit=9, before=None)[-1].best
+    assert best.latency_s and best.gflops is None

@@ -65,7 +65,7 @@ def print_report(
 ) -> None:
     """With `top`, the records in a log, it also shows how to apply that log to `source`."""
     if job.functions:
-        print_functions(console, job.functions, job.state.finished)
+        print_functions(console, job)
     for name, reason in job.workload.get("not_tunable", {}).items():
         console.print(f"{name}: built without tuning, since {reason}")
     if job.comparison and job.comparison.precision and job.comparison.precision.layers:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from tunery.core.jobs import FunctionReport
+from tunery.core.jobs import FunctionReport, Job
 from tunery.core.words import counted
 from tunery.measure.timing import format_time
 
@@ -23,9 +23,9 @@ def print_table(console: Console, heads: list[str], rows: list[list[str]]) -> No
         console.print(line.rstrip(), style="dim" if row is heads else None)
 
 
-def print_functions(console: Console, functions: Sequence[FunctionReport], has_ended: bool) -> None:
+def print_functions(console: Console, job: Job) -> None:
     """A range gets a table for each tuned size."""
-    labels = dict.fromkeys(label for each in functions for label in each.shares)
+    functions, labels = job.functions or [], job.workload.get("sampled_at", {}).values()
     tables = {
         f"\nAt {label}:": [(x, x.shares[label]) for x in functions if label in x.shares]
         for label in labels
@@ -33,7 +33,7 @@ def print_functions(console: Console, functions: Sequence[FunctionReport], has_e
     is_printed = False
     for title, shares in tables.items():
         rows = [
-            _row(each, share, has_ended)
+            _row(each, share, job.state.finished)
             for each, share in sorted(shares, key=lambda pair: -(pair[1] or 0))
             if each.state != "guessed" or (share or 0) >= LEAST_SHARE_SHOWN
         ]

@@ -11,4 +11,4 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("compiled", sa.JSON(), nullable=True))
     op.add_column("workloads", sa.Column("sums_integers", sa.Boolean(), nullable=True))
     # A transpose was counted as one operation for each element.
-    op.execute("UPDATE workloads SET flops = 0 WHERE title LIKE 'transpose shape=%'")
+    op.execute("UPDATE workloads SET flops = 0 WHERE title LIKE 'transpose %'")

@@ -69,7 +69,12 @@ export function Compare({ job, query, trials, winner, scale }) {
         html`<${Cost} value=${cost} timing=${timing} /> <${Source} timing=${timing} />`,
     ),
     ...(scale.timing === "measured"
-      ? [fact("In the race", ({ final_cost: cost }) => html`<${Cost} value=${cost} timing="measured" />`)]
+      ? [
+          fact(
+            "In the race",
+            ({ final_cost: cost }) => html`<${Cost} value=${cost} timing="measured" />`,
+          ),
+        ]
       : []),
     fact("Cost model's score", ({ score }) => (score === null ? "–" : figure(score))),
     ...decisions,

@@ -175,7 +175,8 @@ function Missing({ job, details: { has_file: hasFile, check_command: command } }
   if (isLive(job) && hasFile) {
     return html`<${Nothing}>The comparison of outputs and speed is made when tuning ends.<//>`;
   }
-  if (job.state === "failed") return html`<${Nothing}>The job failed before it had a model to compare.<//>`;
+  if (job.state === "failed")
+    return html`<${Nothing}>The job failed before it had a model to compare.<//>`;
   const cause = isLive(job)
     ? "The server does not have the model's weights, so it will not compare the result with its source."
     : "The built model was not checked, since the server does not have its weights.";
@@ -191,7 +192,10 @@ function Missing({ job, details: { has_file: hasFile, check_command: command } }
 export function Comparison({ job, details }) {
   const found = job.comparison;
   if (!found || (found.outcome === "unchecked" && details.lacks_comparison)) {
-    return !job.compiled && html`<${Card} title=${TITLE}><${Missing} job=${job} details=${details} /><//>`;
+    return (
+      !job.compiled &&
+      html`<${Card} title=${TITLE}><${Missing} job=${job} details=${details} /><//>`
+    );
   }
   return html`<${Card} title=${TITLE}
     note=${found.inputs && `Both ran on ${found.inputs}.${found.device ? ` The device was ${found.device}.` : ""}`}>

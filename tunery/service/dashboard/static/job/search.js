@@ -73,7 +73,9 @@ function idleness(job, part) {
   if (part?.rule) return "This job ran no trial for it.";
   if (!isLive(job)) return "The job ended before any rule was tried.";
   if (part) return "This function has not had its turn yet.";
-  return job.state === "queued" ? "The job has not started yet." : "The first trials are under way.";
+  return job.state === "queued"
+    ? "The job has not started yet."
+    : "The first trials are under way.";
 }
 
 function Rules({ job, offered, tried, best, winner, scale, inherited }) {

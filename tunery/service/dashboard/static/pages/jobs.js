@@ -24,7 +24,9 @@ function Best({ job }) {
   const { speed_vs_source: speed, worst_size: worst, outcome } = comparisonOf(job) ?? {};
   if (outcome === "failed") return null;
   if (!speed) {
-    return job.best && !isRanged(job) && html`<${Result} of=${job.best} isSum=${!!job.functions} />`;
+    return (
+      job.best && !isRanged(job) && html`<${Result} of=${job.best} isSum=${!!job.functions} />`
+    );
   }
   const least = worst && worst.source_latency_s / worst.latency_s;
   return html`<${Ratio} of=${speed} /><small>its source's speed</small>
@@ -36,15 +38,13 @@ const COLUMNS = [
   ["State", (job) => html`<${State} state=${job.state} />`],
   ["Target", (job) => targetName(job.target, job.device?.target), "target"],
   ["Progress", (job) => html`<${Progress} job=${job} />`, "tight"],
-  [
-    "Best",
-    (job) => html`<${Best} job=${job} />`,
-    "number",
-  ],
+  ["Best", (job) => html`<${Best} job=${job} />`, "number"],
   [
     "Rule",
     (job) =>
-      job.functions ? counted(new Set(job.functions.map((each) => each.function)).size, "function") : html`<${Rule} of=${job.best} />`,
+      job.functions
+        ? counted(new Set(job.functions.map((each) => each.function)).size, "function")
+        : html`<${Rule} of=${job.best} />`,
     "tight",
   ],
   ["Submitted", (job) => html`<${Ago} time=${job.created_at} />`, "number"],

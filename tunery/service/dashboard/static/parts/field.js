@@ -27,17 +27,22 @@ export function Field({ label, hint, problem, options, value, onChange, type, ..
 }
 
 const asSentence = (text) =>
-  text.replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1)).replace(/[^.?]$/, "$&.");
+  text
+    .replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1))
+    .replace(/[^.?]$/, "$&.");
 
 /**
  * The causes of a refusal, each once, by the first part of their field. `rest` has those of no known
  * one, and `aliases` gives the known field for another.
  */
 export function problemsOf(error, known, aliases = {}) {
-  const placed = Map.groupBy(error ? (error.problems ?? [{ cause: error.message }]) : [], (each) => {
-    const isIn = (name) => `${each.field}.`.startsWith(`${name}.`);
-    return known.find(isIn) ?? aliases[Object.keys(aliases).find(isIn)] ?? "rest";
-  });
+  const placed = Map.groupBy(
+    error ? (error.problems ?? [{ cause: error.message }]) : [],
+    (each) => {
+      const isIn = (name) => `${each.field}.`.startsWith(`${name}.`);
+      return known.find(isIn) ?? aliases[Object.keys(aliases).find(isIn)] ?? "rest";
+    },
+  );
   const text = (own) => [...new Set(own.map(({ cause }) => asSentence(cause)))].join("\n");
   return Object.fromEntries([...placed].map(([name, own]) => [name, text(own)]));
 }

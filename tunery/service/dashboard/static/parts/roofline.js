@@ -56,7 +56,11 @@ function describe({ y, record }, { label }) {
   const roof = share
     ? [`${percent(share)} of its roof (the ${peak} peak, and ${figure(bandwidth)} GB/s)`]
     : [];
-  return [record.uses[0]?.function ?? record.title, `${record.rule}, ${figure(y)} GFLOP/s`, ...roof];
+  return [
+    record.uses[0]?.function ?? record.title,
+    `${record.rule}, ${figure(y)} GFLOP/s`,
+    ...roof,
+  ];
 }
 
 function open({ record }) {
