@@ -26,7 +26,8 @@ from tunery.job_request import JobRequest
 from tunery.workers.processes import WorkerProcesses
 from tunery.workers.worker import Worker
 
-WORKLOAD = {"op": "conv2d", "c": 32, "h": 14, "w": 14, "k": 48, "kernel": 3, "padding": 1}
+# Its records are traces. A million replacements would take tens of gigabytes.
+WORKLOAD = {"op": "matmul", "m": 96, "n": 80, "k": 64}
 REAL_TRIALS, COPIES = 10, 10
 IN_THE_LOG = 1000
 CLIENTS, SECONDS = 16, 10
