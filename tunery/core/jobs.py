@@ -27,10 +27,14 @@ class JobState(StrEnum):
         return self not in (JobState.QUEUED, JobState.RUNNING)
 
 
-def check_comparable(is_model: bool, state: JobState, error: str | None) -> None:
-    """Refuse a job whose model cannot now be compared with its source."""
+def check_is_model(is_model: bool) -> None:
     if not is_model:
         raise ConflictError("the job is not for a model")
+
+
+def check_comparable(is_model: bool, state: JobState, error: str | None) -> None:
+    """Refuse a job whose model cannot now be compared with its source."""
+    check_is_model(is_model)
     if not state.finished:
         raise ConflictError(f"the job is {state}; a model is compared once its job has ended")
     if state == JobState.FAILED:

@@ -5,8 +5,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from tunery.core.comparison import Comparison, Outcome
 from tunery.core.compiled import CompileReport
-from tunery.core.errors import ConflictError
-from tunery.core.jobs import JobState, check_comparable
+from tunery.core.jobs import JobState, check_comparable, check_is_model
 from tunery.db.jobs import job_row
 from tunery.db.models import JobRow
 
@@ -30,6 +29,5 @@ class Comparisons:
     def add_compiled(self, job_id: str, report: CompileReport) -> None:
         with self._sessions.begin() as session:
             job = job_row(session, job_id)
-            if not job.is_model:
-                raise ConflictError("the job is not for a model")
+            check_is_model(job.is_model)
             job.compiled = report.model_dump(mode="json")

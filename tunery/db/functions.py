@@ -160,11 +160,9 @@ def reports(
     }
     overall, found = {} if by_size else _shares(rows), []
     for row in sorted(rows, key=cost_of, reverse=True):
-        report = _report(row, job_has_ended, roof_share(row, setup, model))
-        report.function = unsampled(row.name, sampled_at)
-        report.shares = {at: own[row.name] for at, own in by_size.items() if row.name in own}
-        report.share = overall.get(row.name) or next(iter(report.shares.values()), None)
-        found.append(report)
+        shares = {at: own[row.name] for at, own in by_size.items() if row.name in own}
+        share = overall.get(row.name) or next(iter(shares.values()), None)
+        found.append(_report(row, job_has_ended, setup, model, share, shares))
     return sorted(found, key=lambda report: -(report.share or 0))
 
 
@@ -184,24 +182,32 @@ def _state_of(row: FunctionRow, job_has_ended: bool) -> FunctionState:
     return state
 
 
-def _report(row: FunctionRow, job_has_ended: bool, of_roof: float | None) -> FunctionReport:
+def _report(
+    row: FunctionRow,
+    job_has_ended: bool,
+    setup: SetupRow | None,
+    model: StoredModel,
+    share: float | None,
+    shares: dict[str, float | None],
+) -> FunctionReport:
     trial = row.best_trial
     timing = _timing_of(row)
     latency_s, packets = timing.seconds_and_packets(latency_of(row))
     untuned_s, untuned_packets = timing.seconds_and_packets(row.untuned_s if cost_of(row) else None)
     return FunctionReport(
         name=row.name,
-        function=row.name,
+        function=unsampled(row.name, model.get("sampled_at", {})),
         calls=row.calls,
         state=_state_of(row, job_has_ended),
         error=row.error,
-        share=None,
+        share=share,
+        shares=shares,
         untuned_s=untuned_s,
         latency_s=latency_s,
         untuned_packets=untuned_packets,
         packets=packets,
         gflops=gflops_of(row.workload.flops if row.workload else 0, latency_s),
-        roof_share=of_roof,
+        roof_share=roof_share(row, setup, model),
         timing=timing,
         verified=bool(trial and trial.verified),
         verified_on=VerifiedOn.of(trial.verified, trial.on_emulator) if trial else None,
